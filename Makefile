@@ -1,0 +1,71 @@
+# Every target builds the environments that it needs, under .venvs/.
+
+PYTHON ?= python3.11
+ENGINE ?= sglang
+
+VENVS := .venvs
+UV := $(VENVS)/uv/bin/uv
+DEV := $(VENVS)/dev/bin
+SGLANG := $(VENVS)/sglang/bin
+SGLANG_RIG := tests/rigs/sglang_cpu
+
+# Tests that import an engine run in that engine's environment, the rest in `dev`.
+SGLANG_TESTS := tests/plugin/sglang
+SELECT := -m "not slow"
+
+# Without cached bytecode an engine takes twice as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test test-all test-fast test-sglang lint format lock clean
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+demo: $(VENVS)/$(ENGINE)/.ready  ## Serve a small model with and without echodraft, and compare
+	$(VENVS)/$(ENGINE)/bin/python -m examples.demo_$(ENGINE)
+
+test: test-fast test-sglang  ## Lint, unit tests and the real engines
+
+test-all: SELECT :=
+test-all: test  ## The same, with the slow engine matrices
+
+test-fast: lint  ## Lint and the tests that need no engine
+	$(DEV)/pytest tests --ignore=$(SGLANG_TESTS) $(SELECT)
+
+test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
+	$(SGLANG)/pytest $(SGLANG_TESTS) $(SELECT)
+
+lint: $(VENVS)/dev/.ready  ## ruff on all code, mypy on the source
+	$(DEV)/ruff check
+	$(DEV)/ruff format --check
+	$(DEV)/mypy
+
+format: $(VENVS)/dev/.ready  ## Format the code and apply ruff's fixes
+	$(DEV)/ruff check --fix-only
+	$(DEV)/ruff format
+
+lock: $(UV)  ## Pin each environment anew from its requirements.in
+	for folder in tests $(SGLANG_RIG); do \
+		$(UV) pip compile -q --python $(PYTHON) --no-annotate --custom-compile-command "make lock" \
+			pyproject.toml $$folder/requirements.in -o $$folder/requirements.txt || exit; \
+	done
+
+clean:  ## Remove the environments
+	rm -rf $(VENVS)
+
+$(UV):
+	$(PYTHON) -m venv $(VENVS)/uv
+	$(VENVS)/uv/bin/pip install -q uv==0.13.15
+
+# $(call install,REQUIREMENTS...) makes the target's environment, with echodraft editable in it.
+define install
+	$(UV) venv -q --clear --python $(PYTHON) $(@D)
+	$(UV) pip install -q --python $(@D) --no-deps -e . $(1)
+	touch $@
+endef
+
+$(VENVS)/dev/.ready: pyproject.toml tests/requirements.txt | $(UV)
+	$(call install,-r tests/requirements.txt)
+
+$(VENVS)/sglang/.ready: pyproject.toml $(SGLANG_RIG)/pyproject.toml $(SGLANG_RIG)/requirements.txt | $(UV)
+	$(call install,-r $(SGLANG_RIG)/requirements.txt -e $(SGLANG_RIG) sglang==1.0.1)

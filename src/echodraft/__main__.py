@@ -1,0 +1,3 @@
+from echodraft.cli import app
+
+app(prog_name="echodraft")

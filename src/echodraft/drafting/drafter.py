@@ -1,0 +1,75 @@
+"""The drafter's public face."""
+
+from collections.abc import Hashable, Iterable
+
+from echodraft.drafting.config import MAX_TOKEN_COST, DraftConfig, check_integer, check_number
+from echodraft.drafting.draft import Draft
+from echodraft.drafting.tokens import TokenIds
+
+
+class Drafter:
+    """Guesses each request's next tokens from its own text and from what others generated.
+
+    The same calls give the same drafts on every machine. A call that raises `ValueError` or
+    `KeyError` has changed nothing. One drafter serves one thread at a time.
+
+    Args:
+        config: The settings. By default, `DraftConfig()`.
+        backend: Where drafts are computed: "host" is the CPU.
+    """
+
+    def __init__(self, config: DraftConfig | None = None, backend: str = "host") -> None:
+        if config is not None and not isinstance(config, DraftConfig):
+            raise ValueError(f"config must be a DraftConfig, got {config!r}")
+        if backend != "host":
+            raise ValueError(f"backend must be 'host', got {backend!r}")
+        # Imported here, so that `import echodraft` does not load numba.
+        from echodraft.drafting.host.backend import HostBackend
+
+        self._config = config or DraftConfig()
+        self._backend = HostBackend(self._config)
+
+    @property
+    def config(self) -> DraftConfig:
+        """The settings that this drafter was made with."""
+        return self._config
+
+    def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str = "") -> None:
+        """Begin a request. What it generates is drafted only for requests of the same `scope`."""
+        if not isinstance(scope, str):
+            raise ValueError(f"scope must be a string, got {scope!r}")
+        self._backend.start(request_id, prompt_ids, scope)
+
+    def extend(self, request_id: Hashable, committed_ids: TokenIds) -> None:
+        """Add the tokens that the target model committed, accepted drafts included."""
+        self._backend.extend(request_id, committed_ids)
+
+    def propose(
+        self,
+        request_ids: Iterable[Hashable],
+        *,
+        token_cost: float | None = None,
+        max_tokens: int | None = None,
+    ) -> list[Draft]:
+        """Draft for each request.
+
+        Args:
+            request_ids: The requests of one step.
+            token_cost: Replaces the configured token cost for this call.
+            max_tokens: Lowers the configured `max_draft_tokens` for this call.
+        """
+        if isinstance(request_ids, str | bytes):
+            raise ValueError(f"request_ids must be a list of ids, such as [{request_ids!r}]")
+        if token_cost is None:
+            token_cost = self._config.token_cost
+        else:
+            check_number("token_cost", token_cost, MAX_TOKEN_COST)
+        if max_tokens is None:
+            max_tokens = self._config.max_draft_tokens
+        else:
+            check_integer("max_tokens", max_tokens, 0, self._config.max_draft_tokens)
+        return self._backend.propose(request_ids, token_cost, max_tokens).split()
+
+    def finish(self, request_id: Hashable) -> None:
+        """End a request and free its id. What it generated stays in the shared memory."""
+        self._backend.finish(request_id)

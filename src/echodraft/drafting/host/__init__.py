@@ -1,0 +1,1 @@
+"""The drafter's host backend, compiled with numba."""

@@ -1,0 +1,111 @@
+"""The arrays that the compiled functions work on."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.drafting import model as m
+
+TOKEN_BYTES = 4
+# Vector loads run up to two windows behind a position, so token arrays begin with padding.
+PADDING = 2 * m.WINDOW
+NO_TOKEN = -1
+
+# One element of a structured array, as compiled code sees it.
+Record = Any
+
+REQUEST = np.dtype(
+    [
+        ("address", np.int64),  # of the request's first token
+        ("length", np.int64),
+        ("prompt_length", np.int64),
+        ("settled", np.int64),  # tokens before this one are in the shared memory
+        ("scope", np.int64),  # seeds every hash of the request's text
+        ("hits", np.int64),  # bit i: the best match foretold the token i back
+        # The last long copy: `copy_target` is where it broke off, `copy_source` what it had read.
+        ("copy_source", np.int64),
+        ("copy_target", np.int64),
+        ("copy_length", np.int64),
+        # The last scan. Bit i of a mask stands for lane i.
+        ("scanned", np.int64),  # the length at that time, or -1 once it has been learned from
+        ("drafted", np.int64),
+        ("lanes", np.int64),
+        ("corpus_lanes", np.int64),
+        ("match_length", np.uint8, m.LANES),
+        ("similarity", np.uint8, m.LANES),
+        ("distance", np.int32, m.LANES),
+        ("seen", np.int32, 1 << m.SEEN_BITS),  # by token hash: one past its last position
+    ],
+    align=True,
+)
+
+CLOCKS = np.dtype(
+    [
+        ("tokens", np.int64),  # learned so far
+        ("recent_steps", np.int64),
+        ("recent_tokens", np.int64),
+        ("recent_drafted", np.int64),
+        ("num_touched", np.int64),
+    ]
+)
+
+# What is known about the token at one position.
+BALLOT = np.dtype(
+    [
+        ("hidden", np.int16, (m.MAX_CANDIDATES + 1, m.HIDDEN)),
+        ("num_candidates", np.int64),
+        ("num_votes", np.int64),
+        ("keys", np.int64, m.NUM_ORDERS),
+        ("tokens", np.int32, m.MAX_CANDIDATES),
+        ("logits", np.int32, m.MAX_CANDIDATES),
+        ("probabilities", np.int32, m.MAX_CANDIDATES),
+        ("token_weights", np.int32, (m.MAX_CANDIDATES, 2)),
+        ("position_weight", np.int32),
+        ("position_features", np.int32, m.NUM_POSITION_FEATURES),
+        ("vote_candidates", np.int32, m.MAX_VOTES),
+        ("vote_features", np.int32, m.MAX_VOTES),
+        ("ranking", np.int64, m.RANKED_LANES),
+        ("sources", np.int64, m.LANES),
+    ],
+    align=True,
+)
+
+# A token that is in a draft or could join it.
+NODE = np.dtype(
+    [
+        ("token", np.int32),
+        ("parent", np.int32),
+        ("probability", np.int32),
+        ("depth", np.int32),
+        ("lanes", np.int64),
+    ]
+)
+
+# A pending change to one slot of the shared memory.
+UPDATE = np.dtype([("key", np.int64), ("slot", np.int64), ("value", np.int64)])
+
+
+class State(NamedTuple):
+    """All that the drafter knows. R is the capacity for requests and K the longest draft."""
+
+    requests: NDArray[np.void]  # [R] of REQUEST
+    continuations: NDArray[np.int32]  # [R, K, LANES]: what followed each match of the last scan
+    slots: NDArray[np.int64]  # [rows, WAYS]
+    overflow: NDArray[np.int32]  # [rows]: hashed counts of what found no slot
+    embeddings: NDArray[np.int16]  # [NUM_FEATURES + 1, HIDDEN]; the last row is the output layer
+    learned: NDArray[np.int32]  # [NUM_WEIGHTS, 4]: weight, gradient, squares, touched
+    touched: NDArray[np.int32]  # [NUM_WEIGHTS]: the weights that have a gradient pending
+    clocks: NDArray[np.void]  # [1] of CLOCKS
+    ballot: NDArray[np.void]  # [1] of BALLOT
+    nodes: NDArray[np.void]  # [(K + 1) * (MAX_CANDIDATES + 1)] of NODE
+    path: NDArray[np.int32]  # [WINDOW + K]: the last tokens, then a path through the draft
+    vocab_size: int
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """Zeros that start on a cache line. The pages are touched now, not in the middle of a step."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.full(size + 64, 0, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

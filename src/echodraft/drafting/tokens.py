@@ -1,0 +1,39 @@
+"""Read token ids from whatever a caller holds them in."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+
+_INT32_MAX = np.iinfo(np.int32).max
+
+
+def append_tokens(history: "array[int]", token_ids: TokenIds) -> None:
+    """Append ids to an int32 array, or raise `ValueError` and leave it as it was."""
+    # Drafts are a few Python integers, for which numpy takes ten times as long.
+    if type(token_ids) is list:
+        try:
+            history.fromlist(token_ids)
+        except (TypeError, OverflowError):
+            pass  # as_int32 folds what is too large and names what is no integer
+        else:
+            return
+    history.frombytes(as_int32(token_ids).data.cast("B"))
+
+
+def as_int32(token_ids: TokenIds) -> NDArray[np.int32]:
+    """A contiguous int32 array. Ids that do not fit are folded onto negative ones."""
+    ids = np.asarray(token_ids)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(
+            f"token ids must be a flat list or array of integers, got {type(token_ids).__name__} "
+            f"with shape {ids.shape} and type {ids.dtype}"
+        )
+    if ids.size and ids.dtype != np.int32 and (ids.max() > _INT32_MAX or ids.min() < -_INT32_MAX):
+        narrow = ids.astype(np.int32)
+        return np.where(narrow == ids, narrow, narrow | np.int32(~_INT32_MAX))
+    return np.ascontiguousarray(ids, np.int32)

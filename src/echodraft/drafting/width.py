@@ -1,0 +1,97 @@
+"""Choose one verify width for a whole batch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.drafting.cost import StepCosts, Timing, batch_bucket, linear_costs
+from echodraft.drafting.model import SPEEDUP_STEPS
+
+_RUNGS = 4
+# Shares of the running time that may go to measuring widths that look worse than the best, and
+# to drafting while no draft pays.
+_PROBE_BUDGET = 0.005
+_IDLE_DRAFTING_BUDGET = 0.005
+_IDLE_STEPS = 16  # steps without a draft after which drafting is rationed
+_MAX_REST = 32
+
+
+def width_ladder(max_width: int) -> tuple[int, ...]:
+    """A few widths from 1 to `max_width`, in even ratios. Each costs a set of graphs."""
+    return tuple(sorted({round(max_width ** (rung / (_RUNGS - 1))) for rung in range(_RUNGS)}))
+
+
+@dataclass
+class _Progress:
+    """Recent steps of one batch bucket. Time is in steps of width 1, tokens are for one request."""
+
+    tokens: float = 8.0
+    time: float = 8.0
+    probe_credit: float = 0.0
+    idle_steps: int = 0
+    rest: int = 0  # steps to skip between drafts, while idle
+
+
+class WidthPolicy:
+    """Picks the width whose expected tokens most exceed what its time is worth.
+
+    Args:
+        widths: The widths that the engine can run, ascending from 1.
+        token_cost: A fixed cost for each verified token, or `None` to measure the costs.
+    """
+
+    def __init__(self, widths: Sequence[int], token_cost: float | None) -> None:
+        self._widths = tuple(widths)
+        self._fixed = None if token_cost is None else linear_costs(widths, token_cost)
+        self._measured = StepCosts(widths)
+        self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
+
+    def costs(self, batch_size: int) -> list[float]:
+        return self._fixed or self._measured.costs(batch_size)
+
+    def observe(self, timing: Timing, drafting_seconds: float | None) -> None:
+        """Take in a step's duration, and the part of it that went to drafting, if it drafted."""
+        self._measured.observe(timing)
+        if drafting_seconds is not None and timing.seconds > 0:
+            rest = drafting_seconds / timing.seconds / _IDLE_DRAFTING_BUDGET
+            self._progress[batch_bucket(timing.batch_size)].rest = min(int(rest), _MAX_REST)
+
+    def rests(self, batch_size: int) -> bool:
+        """Whether this step should skip drafting and run at width 1. Call it once a step."""
+        progress = self._progress[batch_bucket(batch_size)]
+        if progress.idle_steps < _IDLE_STEPS or progress.idle_steps % (progress.rest + 1) == 0:
+            return False
+        progress.idle_steps += 1
+        self._advance(progress, 1.0, 1.0)
+        return True
+
+    def choose(self, probabilities: NDArray[np.float64]) -> int:
+        """The width for drafts with these chances: [requests, widest - 1], zero past their ends."""
+        batch_size = len(probabilities)
+        progress = self._progress[batch_bucket(batch_size)]
+        # The chances are multiples of 2**-15, so their sums are exact and alike on all ranks.
+        accepted = [0.0, *probabilities.sum(axis=0).cumsum().tolist()]
+        tokens = [1 + accepted[width - 1] / batch_size for width in self._widths]
+        costs = self.costs(batch_size)
+        speedup = max(progress.tokens / progress.time, 1.0)
+        gains = [count / speedup - cost for count, cost in zip(tokens, costs, strict=True)]
+        choice = gains.index(max(gains))
+        progress.idle_steps = 0 if choice else progress.idle_steps + 1
+
+        if self._fixed is None:
+            # A width that is never run is never measured, and would stay ruled out for good.
+            probe = self._measured.stalest(batch_size)
+            price = gains[choice] - gains[probe]
+            if price <= progress.probe_credit:
+                progress.probe_credit -= price
+                choice = probe
+        self._advance(progress, tokens[choice], costs[choice])
+        return self._widths[choice]
+
+    def _advance(self, progress: _Progress, tokens: float, time: float) -> None:
+        progress.tokens += tokens - progress.tokens / SPEEDUP_STEPS
+        progress.time += time - progress.time / SPEEDUP_STEPS
+        progress.probe_credit = min(progress.probe_credit + _PROBE_BUDGET * time, self._widths[-1])

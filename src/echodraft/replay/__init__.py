@@ -1,0 +1,1 @@
+"""Measure a drafter on recorded conversations, with no model and no engine."""
