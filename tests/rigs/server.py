@@ -1,6 +1,7 @@
 """Start a real engine's HTTP server on loopback, talk to it, and stop it."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -28,10 +29,13 @@ LOOPBACK = {
 }
 
 
+@functools.cache
 def model_path():
     """The test model's folder. It is downloaded the first time."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    disable_progress_bars()
     return snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
 
 

@@ -31,6 +31,22 @@ class DraftBatch(NamedTuple):
     parents: NDArray[np.int32]  # [requests, most tokens]
     probabilities: NDArray[np.float64]  # [requests, most tokens]
 
+    @classmethod
+    def empty(cls, requests: int) -> "DraftBatch":
+        """No draft for any request."""
+        none = np.zeros((requests, 0), np.int32)
+        return cls(np.zeros(requests, np.int32), none, none, none.astype(np.float64))
+
+    def truncated(self, limits: list[int]) -> "DraftBatch":
+        """The same drafts, each cut to at most its limit."""
+        if min(limits) >= self.tokens.shape[1]:
+            return self
+        lengths = np.clip(limits, 0, self.lengths).astype(np.int32)
+        kept = np.arange(self.tokens.shape[1]) < lengths[:, None]
+        return DraftBatch(
+            lengths, self.tokens * kept, self.parents * kept, self.probabilities * kept
+        )
+
     def split(self) -> list[Draft]:
         """One `Draft` for each request."""
         rows = zip(*(field.tolist() for field in self), strict=True)

@@ -21,7 +21,7 @@ SEEN_BITS = 11  # log2 of the entries in a request's table of recent tokens
 SEEN_SPAN = 4096  # how far back that table looks
 
 # Shared memory. A slot is `count << 48 | fingerprint << 20 | token`, and 0 when empty.
-ORDERS = (1, 2, 3, 5, 8, 16)
+ORDERS = (0, 1, 2, 3, 5, 8, 16)
 NUM_ORDERS = len(ORDERS)
 WAYS = 8  # slots in a row: one cache line
 TOKEN_BITS = 20
@@ -31,7 +31,7 @@ TOKEN_MASK = (1 << TOKEN_BITS) - 1
 FINGERPRINT_MASK = (1 << FINGERPRINT_BITS) - 1
 IDENTITY_MASK = (1 << COUNT_SHIFT) - 1
 MAX_COUNT = (1 << 15) - 1
-HALF_LIFE = 1 << 18  # tokens after which every count has been halved
+HALF_LIFE = 1 << 17  # tokens after which every count has been halved
 ROUND_TOKENS = 32  # tokens of one request that enter the memory together
 
 MAX_CANDIDATES = 96  # LANES + NUM_ORDERS * WAYS, in whole vectors of 32

@@ -52,6 +52,14 @@ class WidthPolicy:
     def costs(self, batch_size: int) -> list[float]:
         return self._fixed or self._measured.costs(batch_size)
 
+    def drafting_cost(self, batch_size: int) -> float:
+        """The token cost to draft at.
+
+        It is well under the real one, because a row that the batch's width leaves over is
+        verified anyway, and only spares the drafter the tokens that have next to no chance.
+        """
+        return (self.costs(batch_size)[-1] - 1) / (self._widths[-1] - 1) / 8
+
     def observe(self, timing: Timing, drafting_seconds: float | None) -> None:
         """Take in a step's duration, and the part of it that went to drafting, if it drafted."""
         self._measured.observe(timing)

@@ -42,7 +42,8 @@ class HostBackend:
         self._retired: list[int] = []
         self._retired_bytes = 0
         self._updates = np.empty(0, layout.UPDATE)
-        self.set_corpora(())
+        self._corpora: tuple[Corpus, ...] = ()
+        self._corpus_table = np.empty((0, 3), np.int64)
 
         rows = math.ceil(config.memory_mb * (1 << 20) / _ROW_BYTES)
         depth = config.max_draft_tokens
@@ -114,8 +115,9 @@ class HostBackend:
 
     def set_corpora(self, corpora: Sequence[Corpus]) -> None:
         """Draft from these corpora, and no others, from the next step on."""
-        self._corpora = tuple(corpora)  # the table holds their addresses
-        self._corpus_table = np.array([c.descriptor for c in corpora], np.int64).reshape(-1, 3)
+        if tuple(corpora) != self._corpora:
+            self._corpora = tuple(corpora)  # the table holds their addresses
+            self._corpus_table = np.array([c.descriptor for c in corpora], np.int64).reshape(-1, 3)
 
     def clear_memory(self) -> None:
         """Forget what requests taught: the shared memory and the learned weights."""

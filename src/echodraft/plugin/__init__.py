@@ -1,0 +1,1 @@
+"""The engine plugins. Importing a plugin's package loads no engine."""

@@ -1,0 +1,65 @@
+"""Hooks into an engine, declared as data and checked once they are applied."""
+
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+class StartupError(RuntimeError):
+    """A feature that the user asked for cannot work. The message gives the cause and a way out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hook:
+    """One place where a plugin changes its engine.
+
+    Attributes:
+        target: The dotted name of the engine's function, method or class.
+        replacement: Ours, as "module:name": a class, or a function that is called with the
+            original and then the original's arguments.
+        reason: Why the engine's extension points do not suffice.
+        flag: The flag that turns off the feature which needs the hook.
+        retired_by: The change to the engine that would make the hook needless.
+    """
+
+    target: str
+    replacement: str
+    reason: str
+    flag: str
+    retired_by: str
+
+    def failure(self, cause: str) -> StartupError:
+        return StartupError(
+            f"echodraft cannot hook {self.target}: {cause}. The hook is needed because "
+            f"{self.reason}. Set {self.flag}=0 to run without it."
+        )
+
+
+def resolve(dotted_name: str) -> Any:
+    """What a target's name is bound to now, without a descriptor's binding."""
+    owner_name, _, name = dotted_name.rpartition(".")
+    owner = pkgutil.resolve_name(owner_name)
+    return vars(owner)[name] if name in vars(owner) else getattr(owner, name)
+
+
+def install(hooks: Iterable[Hook], apply: Callable[[str, Any], None]) -> Callable[[], None]:
+    """Hand each hook's target and replacement to `apply`.
+
+    Engines may apply hooks later and only log a failure, so this returns a check to call by
+    then. Both raise `StartupError`.
+    """
+    originals = {}
+    for hook in hooks:
+        try:
+            originals[hook] = resolve(hook.target)
+            apply(hook.target, pkgutil.resolve_name(hook.replacement))
+        except Exception as error:
+            raise hook.failure(f"{type(error).__name__}: {error}") from error
+
+    def check() -> None:
+        for hook, original in originals.items():
+            if resolve(hook.target) is original:
+                raise hook.failure("the engine did not apply it")
+
+    return check

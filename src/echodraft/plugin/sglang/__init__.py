@@ -1,0 +1,57 @@
+"""The SGLang plugin. Each SGLang process calls `register` before it reads its arguments."""
+
+import sys
+from functools import partial
+from typing import Any
+
+from echodraft.flags import FlagError, read_flags
+from echodraft.plugin.hooks import StartupError, install
+from echodraft.plugin.sglang.hooks import CREATE_WORKER, LOAD_HOOKS, apply_hook
+from echodraft.plugin.versions import check_engine_version
+
+
+def register() -> None:
+    """The `sglang.srt.plugins` entry point."""
+    # SGLang logs a plugin's exceptions and carries on without it. Only SystemExit gets through.
+    try:
+        flags = read_flags()
+    except FlagError as error:
+        raise SystemExit(f"echodraft: {error}") from None
+    if not flags.enabled:
+        return
+    try:
+        check_engine_version("sglang")
+        _extend_engine()
+    except StartupError as error:
+        _refuse_ngram(error)
+
+
+def _extend_engine() -> None:
+    check_hooks = install(LOAD_HOOKS, apply_hook)
+    try:
+        from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+        from echodraft.plugin.sglang.arguments import resolve_arguments
+
+        register_resolution_hook("handle_speculative_decoding")(
+            partial(resolve_arguments, check_hooks)
+        )
+    except (ImportError, ValueError) as error:
+        raise StartupError(
+            f"echodraft cannot extend SGLang's argument resolution: {error}. "
+            "Set ECHODRAFT=0 to run the stock engine."
+        ) from error
+
+
+def _refuse_ngram(error: StartupError) -> None:
+    """Stop a server that asks for NGRAM, and leave any other alone."""
+    if any(argument.upper().rpartition("=")[2] == "NGRAM" for argument in sys.argv):
+        raise SystemExit(str(error))
+
+    # The arguments may also come from a file or from Python.
+    def refuse(original: Any, algorithm: Any, *args: Any, **kwargs: Any) -> Any:
+        if algorithm.is_ngram():
+            raise error
+        return original(algorithm, *args, **kwargs)
+
+    apply_hook(CREATE_WORKER.target, refuse)

@@ -1,0 +1,65 @@
+"""Settle between trees and chains while SGLang resolves its arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import (
+    attention_backends_of,
+    model_config_of,
+    resolving_view,
+    use_mla_backend,
+)
+from sglang.srt.arg_groups.overrides import declare_resolution
+
+from echodraft.drafting.config import MAX_DRAFT_TOKENS
+from echodraft.flags import Flags, read_flags, warn_of_unknown_flags
+from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.sglang.backends import verify_backend
+
+
+def resolve_arguments(
+    check_hooks: Callable[[], None], server_args: Any, resolve_stock: Callable[[Any], None]
+) -> None:
+    """Around the `handle_speculative_decoding` step."""
+    warn_of_unknown_flags()
+    config = resolving_view(server_args)
+    if (config.speculative_algorithm or "").upper() == "NGRAM":
+        check_hooks()
+        flags = read_flags()
+        if flags.drafter:
+            _check_drafter(config, flags)
+            if not _verifies_trees(server_args):
+                # Backends take their causal path, and SGLang allows pages, only at breadth 1.
+                declare_resolution(server_args, "echodraft", speculative_ngram_max_bfs_breadth=1)
+    resolve_stock(server_args)
+
+
+def _check_drafter(config: Any, flags: Flags) -> None:
+    if flags.backend == "triton":
+        raise StartupError(
+            "ECHODRAFT_BACKEND=triton is not available on SGLang, which keeps token history on "
+            "the host. Use auto or host."
+        )
+    width = config.speculative_num_draft_tokens
+    if width is not None and not 2 <= width <= MAX_DRAFT_TOKENS + 1:
+        raise StartupError(
+            f"echodraft needs --speculative-num-draft-tokens from 2 to {MAX_DRAFT_TOKENS + 1}, "
+            f"got {width}. The number counts the last committed token too."
+        )
+
+
+def _verifies_trees(server_args: Any) -> bool:
+    from sglang.srt.configs.hybrid_arch import mambaish_config
+
+    config = resolving_view(server_args)
+    prefill, decode = attention_backends_of(config)
+    _, backend = verify_backend(prefill, decode, config.speculative_attention_mode)
+    # SGLang checks --attention-backend, not the backend that verifies, before it pages a tree.
+    paged_trees = backend.trees == "always" and config.attention_backend == "flashinfer"
+    return (
+        backend.trees != "never"
+        and (paged_trees or (config.page_size or 1) == 1)
+        # Some MLA kernels ignore the mask, and most recurrent layers follow only a chain.
+        and not use_mla_backend(server_args)
+        and mambaish_config(model_config_of(server_args)) is None
+    )

@@ -1,0 +1,190 @@
+"""SGLang's NGRAM worker with our drafter, and with a verify width chosen at each step."""
+
+import logging
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.kernels.ops.speculative.cache_locs import assign_extend_cache_locs_func
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.runtime_context import attention_backends, get_exec, get_parallel, get_spec
+from sglang.srt.speculative.ngram_worker import NGRAMWorker
+from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
+
+from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.draft import DraftBatch
+from echodraft.drafting.host.backend import HostBackend
+from echodraft.drafting.host.corpus import Corpus
+from echodraft.drafting.layout import lay_out
+from echodraft.drafting.width import WidthPolicy, width_ladder
+from echodraft.flags import read_flags
+from echodraft.plugin.sglang.backends import verify_backend
+from echodraft.plugin.sglang.histories import Histories, Tips
+from echodraft.plugin.sglang.ladder import Ladder, fixed_width_reason
+from echodraft.plugin.sglang.timing import StepTimer
+from echodraft.plugin.sglang.verify_input import VerifyInput
+
+logger = logging.getLogger("echodraft")
+
+
+class EchodraftWorker(NGRAMWorker):
+    """Drafts and sets the width. The stock worker still verifies, accepts and commits."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._flags = read_flags()
+        self._max_width: int = self.draft_token_num
+        self._backend_name, self._backend = verify_backend(
+            *attention_backends(), get_spec().speculative_attention_mode
+        )
+        self._config = DraftConfig(
+            max_draft_tokens=self._max_width - 1,
+            shape="tree" if self.topk > 1 and self._backend.trees != "never" else "chain",
+            memory_mb=self._flags.memory_mb,
+            vocab_size=self.model_runner.model_config.vocab_size,
+        )
+        self._drafter = HostBackend(self._config)
+        self._histories = Histories(self._drafter)
+        # Compile the rest now, so that no request waits for it.
+        lay_out(DraftBatch.empty(1), [0], np.zeros(1, np.int64), width=1)
+        Corpus([0])
+
+    def init_cuda_graphs(self) -> None:
+        super().init_cuda_graphs()
+        self._build_ladder()
+        if get_parallel().tp_group.rank_in_group == 0:
+            logger.info(self._describe())
+
+    def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if not batch.forward_mode.is_decode():
+            self._timer.interrupt()
+            return super().forward_batch_generation(batch, *args, **kwargs)
+        if self._ladder.is_stale:
+            del self._ladder  # frees the old graphs first
+            self._build_ladder()
+
+        tips = self._histories.update(batch)
+        drafts, width = self._draft(batch, tips)
+        self._rows = lay_out(drafts, tips.last_tokens, batch.seq_lens_cpu.long().numpy(), width)
+        self.draft_token_num = self.speculative_num_draft_tokens = width
+        try:
+            with self._ladder.use(width):
+                result = super().forward_batch_generation(batch, *args, **kwargs)
+        finally:
+            self.draft_token_num = self.speculative_num_draft_tokens = self._max_width
+        result.cap_lens = torch.from_numpy(1 + np.minimum(drafts.lengths, width - 1))
+        self._widen_relay(result.next_draft_input)
+        return result
+
+    def note_request_finished(self, *, rid: str, natural_stop: bool) -> None:
+        self._histories.finish(rid)
+
+    def clear_cache_pool(self) -> None:
+        self._histories.clear()
+        self._drafter.clear_memory()
+
+    def _build_ladder(self) -> None:
+        self._fixed_because = (
+            fixed_width_reason(self.model_runner, self._backend)
+            if self._flags.trim
+            else "ECHODRAFT_TRIM=0"
+        )
+        widths = (self._max_width,) if self._fixed_because else width_ladder(self._max_width)
+        self._ladder = Ladder(self.model_runner, widths)
+        self._policy = WidthPolicy(widths, self._flags.token_cost)
+        self._timer = StepTimer(self._policy, get_parallel().tp_group)
+        if self._ladder.captured:
+            self._additional_graph_memory_usage["target_verify"] = self._ladder.memory_gb
+            self._additional_graph_time_usage["target_verify"] = self._ladder.seconds
+
+    def _draft(self, batch: Any, tips: Tips) -> tuple[DraftBatch, int]:
+        """The batch's drafts, and the width to verify them at."""
+        if self._fixed_because:
+            return self._propose(batch, tips, token_cost=0), self._max_width
+        batch_size = len(batch.reqs)
+        if self._flags.token_cost is None:
+            self._timer.begin_step(tips.continues)
+        if self._policy.rests(batch_size):
+            self._timer.launch(batch_size, 1, drafted=False)
+            return DraftBatch.empty(batch_size), 1
+        drafts = self._propose(batch, tips, self._policy.drafting_cost(batch_size))
+        width = self._policy.choose(drafts.probabilities)
+        self._timer.launch(batch_size, width, drafted=True)
+        return drafts, width
+
+    def _propose(self, batch: Any, tips: Tips, token_cost: float) -> DraftBatch:
+        self._drafter.set_corpora(self.ngram_corpus.active)
+        request_ids = [req.rid for req in batch.reqs]
+        drafts = self._drafter.propose(request_ids, token_cost, self._max_width - 1)
+        return drafts.truncated(tips.draft_room)
+
+    def _prepare_for_speculative_decoding(self, batch: Any) -> None:
+        """Called by the stock step, to turn a decode batch into a verify batch."""
+        if not batch.forward_mode.is_decode():
+            return
+        rows, width = self._rows, self.draft_token_num
+        seq_lens = batch.seq_lens_cpu.long().numpy()
+        batch.spec_info = VerifyInput(
+            rows, seq_lens, self.device, with_context=self._reads_full_mask()
+        )
+        batch.forward_mode = ForwardMode.TARGET_VERIFY
+        batch.input_ids = batch.spec_info.draft_token
+        batch.out_cache_loc = assign_extend_cache_locs_func(
+            req_pool_indices=batch.req_pool_indices,
+            req_to_token=batch.req_to_token_pool.req_to_token,
+            start_offset=batch.seq_lens,
+            end_offset=batch.seq_lens + width,
+            batch_size=len(batch.reqs),
+            draft_token_num=width,
+            device=self.device,
+        )
+        prepare_mamba_track_for_verify(batch)
+        self.staged_tree_parts = (rows.mask, rows.table[0].reshape(-1))  # for grammar masks
+
+    def _reads_full_mask(self) -> bool:
+        """Whether anything in this step reads the mask's columns for the context."""
+        if self.device == "cpu":
+            return False
+        return (
+            self._backend.full_mask == "always"
+            or (self._backend.full_mask == "for trees" and get_spec().speculative_eagle_topk > 1)
+            or get_exec().features.enable_watermark
+            or get_exec().overlap.enable_two_batch_overlap
+        )
+
+    def _widen_relay(self, relay: Any) -> None:
+        """The scheduler carries accepted tokens to the next step at the configured width."""
+        width = relay.draft_token_num
+        if width < self._max_width:
+            rows = relay.accept_tokens.view(-1, width)
+            relay.accept_tokens = torch.nn.functional.pad(rows, (0, self._max_width - width)).view(
+                -1
+            )
+            relay.draft_token_num = self._max_width
+            relay.num_tokens_per_req = relay.num_tokens_for_logprob_per_req = self._max_width
+
+    def _describe(self) -> str:
+        if self._fixed_because:
+            widths = f"fixed verify width {self._max_width} ({self._fixed_because})"
+        else:
+            cost = "measured" if self._flags.token_cost is None else f"{self._flags.token_cost:g}"
+            widths = f"verify widths {'/'.join(map(str, self._ladder.widths))}, token cost {cost}"
+        return (
+            f"echodraft {metadata.version('echodraft')} is active: {self._config.shape}s on "
+            f"{self._backend_name}, {widths}, graphs {'on' if self._ladder.captured else 'off'}, "
+            f"{self._config.memory_mb:g} MiB of memory. SGLang's NGRAM limits apply: at most "
+            f"{self.max_batch_size} running requests (48 unless --max-running-requests is set), "
+            "and no mixed chunked prefill."
+        )
+
+    # The stock worker's buffers and its corpus updates have no part here.
+
+    def _init_preallocated_tensors(self) -> None:
+        pass
+
+    def insert_prompt_tails(self, batch: Any) -> None:
+        pass
+
+    def _update_ngram_corpus(self, batch: Any) -> None:
+        pass

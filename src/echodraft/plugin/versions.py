@@ -1,0 +1,24 @@
+"""The engine releases that the plugins support."""
+
+from importlib import metadata
+
+from packaging.specifiers import SpecifierSet
+
+from echodraft.plugin.hooks import StartupError
+
+SUPPORTED = {"sglang": SpecifierSet(">=1.0.1,<1.1", prereleases=True)}
+
+
+def check_engine_version(engine: str) -> None:
+    """Raise `StartupError` unless the installed release of `engine` is supported."""
+    try:
+        version = metadata.version(engine)
+    except metadata.PackageNotFoundError:
+        version = "of unknown version"
+    else:
+        if version in SUPPORTED[engine]:
+            return
+    raise StartupError(
+        f"echodraft supports {engine}{SUPPORTED[engine]}, but this is {engine} {version}. "
+        "Install a supported release, or set ECHODRAFT=0 to run the stock engine."
+    )

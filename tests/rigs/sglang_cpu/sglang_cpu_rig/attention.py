@@ -1,0 +1,46 @@
+"""Verify attention for the `torch_native` backend, which has none.
+
+It is as particular as the backends of accelerators: it reads the width and the breadth once, when
+it is made, and at breadth 1 it is causal whatever the mask says.
+"""
+
+import torch
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+from sglang.srt.runtime_context import get_spec
+
+BACKEND = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
+
+
+@plugin_hook(f"{BACKEND}.__init__", HookType.AFTER)
+def read_settings(_result, backend, _model_runner):
+    backend.verify_width = get_spec().speculative_num_draft_tokens
+    backend.follows_mask = (get_spec().speculative_eagle_topk or 1) > 1
+
+
+@plugin_hook(f"{BACKEND}.forward_extend", HookType.AROUND)
+def forward_extend(original, backend, q, k, v, layer, batch, save_kv_cache=True):
+    if not batch.forward_mode.is_target_verify():
+        return original(backend, q, k, v, layer, batch, save_kv_cache)
+    width = backend.verify_width
+    assert len(q) == batch.batch_size * width, f"this backend was made for width {width}"
+    backend.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc(batch.out_cache_loc), k, v)
+    cache = backend.kv_layers.read(layer.layer_id)
+    keys = cache.key().view(-1, layer.tp_k_head_num, layer.qk_head_dim)
+    values = cache.value().view(-1, layer.tp_v_head_num, layer.v_head_dim)
+    queries = q.view(-1, width, layer.tp_q_head_num, layer.qk_head_dim)
+    out = q.new_empty(len(queries), width, layer.tp_q_head_num, layer.v_head_dim)
+    requests = zip(batch.req_pool_indices.tolist(), batch.seq_lens.tolist(), strict=True)
+    for index, (row, length) in enumerate(requests):
+        slots = backend.req_to_token_pool.req_to_token[row, : length + width]
+        assert len(slots) == length + width, "the draft runs past the request's row"
+        mask = torch.ones(width, length + width, dtype=torch.bool).tril(length)
+        if backend.follows_mask:
+            mask[:, length:] = batch.spec_info.custom_mask.view(-1, width, width)[index]
+        heads_first = (
+            x.transpose(0, 1)[None] for x in (queries[index], keys[slots], values[slots])
+        )
+        out[index] = torch.nn.functional.scaled_dot_product_attention(
+            *heads_first, attn_mask=mask, scale=layer.scaling, enable_gqa=True
+        )[0].transpose(0, 1)
+    return out.view(len(q), -1)
