@@ -1,6 +1,5 @@
 """What the demos share: the example requests, and the check that all ways agree."""
 
-from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +24,11 @@ PROSE = Workload("prose", [prompt("prose")], 96)
 MIXED_BATCH = Workload("mixed batch", [prompt(name) for name in ("code-edit", "prose", "list")], 64)
 
 
+def _common_length(a, b):
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
 def report_differences(outputs):
     """Compare each way with the first, and return the demo's exit code.
 
@@ -33,7 +37,7 @@ def report_differences(outputs):
     (baseline, expected), *others = outputs.items()
     differences = [
         f"{way} differs from {baseline} on {workload}, request {index}, at token "
-        f"{len(commonprefix([got, want]))}"
+        f"{_common_length(got, want)}"
         for way, workloads in others
         for workload, requests in workloads.items()
         for index, (got, want) in enumerate(zip(requests, expected[workload], strict=True))

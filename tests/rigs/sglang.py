@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import contextmanager
 
 from tests.rigs.server import Server, model_path
 
@@ -48,6 +49,19 @@ class SGLang(Server):
             for line in response:
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))
+
+    def records(self, kind):
+        """What the rig's `recorder` and `graphs` have logged so far."""
+        marker = f"RIG {kind} "
+        lines = (line for line in self.log.splitlines() if marker in line)
+        return [json.loads(line.partition(marker)[2]) for line in lines]
+
+    @contextmanager
+    def recording(self, kind="verify"):
+        """Yields a list, which on exit holds the records that were logged meanwhile."""
+        before, records = len(self.records(kind)), []
+        yield records
+        records += self.records(kind)[before:]
 
     def flush(self):
         self.call("/flush_cache?timeout=60", {})

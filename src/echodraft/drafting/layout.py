@@ -1,7 +1,8 @@
 """Lay a batch of drafts out as rows of equal width, as tree verifiers take them.
 
 Node 0 of a row is the request's last committed token, and the draft follows it. The rest is
-padding: it has no parent and attends to no other node, so it can never be accepted.
+padding. Some verifiers take every row as a chain, whatever its links say, so padding continues the
+draft like any other token: it is an id that the target will hardly choose, and correct if it does.
 """
 
 from typing import NamedTuple
@@ -55,16 +56,16 @@ def _fill_mask(parents: NDArray[np.int64], mask: NDArray[np.bool_]) -> None:
 
 
 def lay_out(
-    drafts: DraftBatch, last_tokens: list[int], seq_lens: NDArray[np.int64], width: int
+    drafts: DraftBatch, last_tokens: list[int], seq_lens: NDArray[np.int64], width: int, pad: int
 ) -> TreeRows:
     """Rows for the first `width - 1` tokens of each draft. `seq_lens` are the roots' positions."""
-    requests = len(last_tokens)
-    real = np.arange(width - 1) < drafts.lengths[:, None]
+    requests, previous = len(last_tokens), np.arange(width - 1)
+    real = previous < drafts.lengths[:, None]
     parents = np.full((requests, width), NO_NODE, np.int64)
-    parents[:, 1:] = np.where(real, drafts.parents[:, : width - 1] + 1, NO_NODE)
+    parents[:, 1:] = np.where(real, drafts.parents[:, : width - 1] + 1, previous)
     table = np.empty((5, requests, width), np.int64)
     table[0, :, 0] = last_tokens
-    table[0, :, 1:] = drafts.tokens[:, : width - 1]
+    table[0, :, 1:] = np.where(real, drafts.tokens[:, : width - 1], pad)
     link_nodes(parents, seq_lens, table)
     mask = np.zeros((requests, width, width), np.bool_)
     _fill_mask(parents, mask)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from sglang.srt.runtime_context import get_device, get_exec, get_spec
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBackend:
@@ -55,3 +57,13 @@ def verify_backend(
     """The name and abilities of the backend that `--speculative-attention-mode` verifies on."""
     name = str(decode if mode == "decode" else prefill)
     return name, ATTENTION_BACKENDS.get(name, AttentionBackend())
+
+
+def reads_full_mask(backend: AttentionBackend) -> bool:
+    """Whether anything in the current step reads the mask's columns for the context."""
+    return get_device().device != "cpu" and bool(
+        backend.full_mask == "always"
+        or (backend.full_mask == "for trees" and get_spec().speculative_eagle_topk > 1)
+        or get_exec().features.enable_watermark
+        or get_exec().overlap.enable_two_batch_overlap
+    )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from sglang.kernels.ops.speculative.cache_locs import assign_extend_cache_locs_func
 from sglang.srt.model_executor.forward_mode import ForwardMode
-from sglang.srt.runtime_context import attention_backends, get_exec, get_parallel, get_spec
+from sglang.srt.runtime_context import attention_backends, get_parallel, get_spec
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 
@@ -16,10 +16,10 @@ from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.draft import DraftBatch
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.corpus import Corpus
-from echodraft.drafting.layout import lay_out
+from echodraft.drafting.layout import TreeRows, lay_out
 from echodraft.drafting.width import WidthPolicy, width_ladder
 from echodraft.flags import read_flags
-from echodraft.plugin.sglang.backends import verify_backend
+from echodraft.plugin.sglang.backends import reads_full_mask, verify_backend
 from echodraft.plugin.sglang.histories import Histories, Tips
 from echodraft.plugin.sglang.ladder import Ladder, fixed_width_reason
 from echodraft.plugin.sglang.timing import StepTimer
@@ -47,7 +47,7 @@ class EchodraftWorker(NGRAMWorker):
         self._drafter = HostBackend(self._config)
         self._histories = Histories(self._drafter)
         # Compile the rest now, so that no request waits for it.
-        lay_out(DraftBatch.empty(1), [0], np.zeros(1, np.int64), width=1)
+        lay_out(DraftBatch.empty(1), [0], np.zeros(1, np.int64), width=1, pad=0)
         Corpus([0])
 
     def init_cuda_graphs(self) -> None:
@@ -66,7 +66,7 @@ class EchodraftWorker(NGRAMWorker):
 
         tips = self._histories.update(batch)
         drafts, width = self._draft(batch, tips)
-        self._rows = lay_out(drafts, tips.last_tokens, batch.seq_lens_cpu.long().numpy(), width)
+        self._rows = self._lay_out(batch, drafts, tips, width)
         self.draft_token_num = self.speculative_num_draft_tokens = width
         try:
             with self._ladder.use(width):
@@ -119,6 +119,13 @@ class EchodraftWorker(NGRAMWorker):
         drafts = self._drafter.propose(request_ids, token_cost, self._max_width - 1)
         return drafts.truncated(tips.draft_room)
 
+    def _lay_out(self, batch: Any, drafts: DraftBatch, tips: Tips, width: int) -> TreeRows:
+        seq_lens = batch.seq_lens_cpu.long().numpy()
+        rows = lay_out(drafts, tips.last_tokens, seq_lens, width, pad=self._config.vocab_size - 1)
+        # Drafts end at a request's limit, but padding may run past the model's last position.
+        np.minimum(rows.table[1], self.model_runner.model_config.context_len - 1, out=rows.table[1])
+        return rows
+
     def _prepare_for_speculative_decoding(self, batch: Any) -> None:
         """Called by the stock step, to turn a decode batch into a verify batch."""
         if not batch.forward_mode.is_decode():
@@ -126,7 +133,7 @@ class EchodraftWorker(NGRAMWorker):
         rows, width = self._rows, self.draft_token_num
         seq_lens = batch.seq_lens_cpu.long().numpy()
         batch.spec_info = VerifyInput(
-            rows, seq_lens, self.device, with_context=self._reads_full_mask()
+            rows, seq_lens, self.device, with_context=reads_full_mask(self._backend)
         )
         batch.forward_mode = ForwardMode.TARGET_VERIFY
         batch.input_ids = batch.spec_info.draft_token
@@ -141,17 +148,6 @@ class EchodraftWorker(NGRAMWorker):
         )
         prepare_mamba_track_for_verify(batch)
         self.staged_tree_parts = (rows.mask, rows.table[0].reshape(-1))  # for grammar masks
-
-    def _reads_full_mask(self) -> bool:
-        """Whether anything in this step reads the mask's columns for the context."""
-        if self.device == "cpu":
-            return False
-        return (
-            self._backend.full_mask == "always"
-            or (self._backend.full_mask == "for trees" and get_spec().speculative_eagle_topk > 1)
-            or get_exec().features.enable_watermark
-            or get_exec().overlap.enable_two_batch_overlap
-        )
 
     def _widen_relay(self, relay: Any) -> None:
         """The scheduler carries accepted tokens to the next step at the configured width."""

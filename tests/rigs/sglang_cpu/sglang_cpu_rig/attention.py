@@ -18,6 +18,12 @@ def read_settings(_result, backend, _model_runner):
     backend.follows_mask = (get_spec().speculative_eagle_topk or 1) > 1
 
 
+@plugin_hook(f"{BACKEND}.init_forward_metadata", HookType.AFTER)
+def stage_mask(_result, backend, batch):
+    if batch.forward_mode.is_target_verify():
+        backend.tree_mask = batch.spec_info.custom_mask
+
+
 @plugin_hook(f"{BACKEND}.forward_extend", HookType.AROUND)
 def forward_extend(original, backend, q, k, v, layer, batch, save_kv_cache=True):
     if not batch.forward_mode.is_target_verify():
@@ -31,12 +37,13 @@ def forward_extend(original, backend, q, k, v, layer, batch, save_kv_cache=True)
     queries = q.view(-1, width, layer.tp_q_head_num, layer.qk_head_dim)
     out = q.new_empty(len(queries), width, layer.tp_q_head_num, layer.v_head_dim)
     requests = zip(batch.req_pool_indices.tolist(), batch.seq_lens.tolist(), strict=True)
+    trees = backend.tree_mask.view(-1, width, width) if backend.follows_mask else ()
     for index, (row, length) in enumerate(requests):
         slots = backend.req_to_token_pool.req_to_token[row, : length + width]
         assert len(slots) == length + width, "the draft runs past the request's row"
         mask = torch.ones(width, length + width, dtype=torch.bool).tril(length)
-        if backend.follows_mask:
-            mask[:, length:] = batch.spec_info.custom_mask.view(-1, width, width)[index]
+        if index < len(trees):  # a graph's padding requests have none
+            mask[:, length:] = trees[index]
         heads_first = (
             x.transpose(0, 1)[None] for x in (queries[index], keys[slots], values[slots])
         )

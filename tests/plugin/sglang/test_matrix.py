@@ -1,0 +1,125 @@
+"""One real server for each way to run that the shared one does not cover."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import pytest
+
+from tests.plugin.sglang.prompts import (
+    EDIT,
+    PROSE,
+    SHARED,
+    TOKENS,
+    assert_lossless,
+    ids,
+    reference,
+    start_line,
+)
+from tests.rigs.models import save_lora_adapter, save_recurrent_model
+from tests.rigs.sglang import NGRAM, SGLang
+
+pytestmark = pytest.mark.slow
+
+
+def ngram(*arguments, features=(), **options):
+    return SGLang(*NGRAM, *SHARED, *arguments, features=("recorder", *features), **options)
+
+
+def test_breadth_1_gives_true_chains_across_pages_without_overlap(plain):
+    arguments = "--speculative-ngram-max-bfs-breadth", 1, "--page-size", 16
+    with ngram(*arguments, env={"ECHODRAFT_TOKEN_COST": "0.05"}) as server:
+        assert_lossless(server, plain)
+        assert "chains on torch_native, verify widths 1/2/5/12, token cost 0.05" in start_line(
+            server
+        )
+        assert not any(s["branches"] or s["overlapped"] for s in server.records("verify"))
+
+
+def test_without_trimming_every_step_has_the_full_width(plain):
+    env = {"ECHODRAFT_TRIM": "0", "ECHODRAFT_MEMORY_MB": "0"}
+    with ngram("--speculative-num-draft-tokens", 6, env=env) as server:
+        assert_lossless(server, plain)
+        assert "fixed verify width 6 (ECHODRAFT_TRIM=0)" in start_line(server)
+        assert {step["width"] for step in server.records("verify")} == {6}
+        again = server.generate(PROSE, TOKENS)["meta_info"]
+        assert again["spec_accept_length"] < 2  # nothing was remembered
+
+
+@pytest.mark.parametrize("flag", ["ECHODRAFT", "ECHODRAFT_DRAFTER"])
+def test_a_flag_brings_back_the_stock_drafter(plain, flag):
+    with ngram("--speculative-ngram-capacity", 100_000, env={flag: "off"}) as server:
+        info = assert_lossless(server, plain)[1]["meta_info"]
+        assert server.records("stock-corpus")
+        assert info["spec_num_proposed_drafts"] == 11 * info["spec_verify_ct"]
+
+
+@pytest.mark.parametrize("features", [(), ("overlap",)], ids=["in turn", "overlap"])
+def test_retracted_requests_resume(plain, features):
+    env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "3"}
+    with ngram(env=env, features=features) as server:
+        answers = assert_lossless(server, plain)
+    assert sum(answer["meta_info"]["num_retractions"] for answer in answers) > 0
+
+
+def test_two_ranks_draft_and_trim_alike_while_a_corpus_loads(plain):
+    arguments = "--tp-size", 2
+    with (
+        ngram(*arguments, features=("overlap", "uneven_ranks")) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert_lossless(server, plain)
+        server.flush()
+        text = plain.generate(PROSE, 96)
+        running = pool.submit(server.generate, PROSE, 96)
+        assert server.call("/add_external_corpus", {"documents": [PROSE + text["text"]]})["success"]
+        assert running.result()["output_ids"] == text["output_ids"]
+        assert running.result()["meta_info"]["spec_accept_length"] > 1.5
+        server.flush()
+        steps = server.records("verify")
+    first, second = ([{**s, "rank": None} for s in steps if s["rank"] == rank] for rank in (0, 1))
+    assert first == second
+    assert len({step["width"] for step in first}) > 2
+
+
+def test_disaggregated_decode_drafts_from_a_prompt_that_it_never_prefilled(encode):
+    """SGLang's fake transfer leaves the KV as it is, so the reference is such a server too."""
+    arguments = "--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"
+    fields = {"bootstrap_room": 1}
+    with SGLang(*SHARED, *arguments) as server:
+        expected = server.generate(EDIT, TOKENS, {"ignore_eos": True}, **fields)["output_ids"]
+    with ngram(*arguments, features=("overlap",), env={"ECHODRAFT_TRIM": "0"}) as server:
+        assert (
+            server.generate(EDIT, TOKENS, {"ignore_eos": True}, **fields)["output_ids"] == expected
+        )
+        drafts = {token for step in server.records("verify") for token in step["drafts"][0]}
+    assert drafts & set(encode(EDIT)) - set(expected)
+
+
+def test_a_recurrent_model_survives_a_step_with_no_draft_after_accepted_ones(tmp_path):
+    options = {"model": save_recurrent_model(tmp_path), "env": {"TRITON_INTERPRET": "1"}}
+    with SGLang(*SHARED, "--disable-radix-cache", **options) as server:
+        expected = server.generate(PROSE, TOKENS)["output_ids"]
+    options["env"]["ECHODRAFT_TOKEN_COST"] = "0.3"
+    with ngram("--disable-radix-cache", **options) as server:
+        # The memory learns the first half, so the second run drafts that and then nothing.
+        server.generate(PROSE, TOKENS // 2)
+        with server.recording() as steps:
+            answer = server.generate(PROSE, TOKENS)
+        assert "chains" in start_line(server)
+    assert answer["output_ids"] == expected
+    assert answer["meta_info"]["spec_num_correct_drafts"] > 5
+    assert any(
+        first["width"] > 1
+        and second["width"] == 1
+        and second["last_position"] > first["last_position"]
+        for first, second in pairwise(steps)
+    )
+
+
+def test_a_lora_adapter_has_its_own_memory(plain, tmp_path):
+    adapter = save_lora_adapter(tmp_path)
+    with ngram("--lora-paths", f"blank={adapter}", "--lora-backend", "torch_native") as server:
+        runs = [server.generate(PROSE, TOKENS, lora_path=name) for name in (None, "blank", "blank")]
+    assert ids(runs) == [reference(plain)[1]] * 3
+    base, first, second = (run["meta_info"]["spec_num_correct_drafts"] for run in runs)
+    assert max(base, first) < TOKENS / 3 < second

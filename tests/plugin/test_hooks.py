@@ -1,0 +1,51 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from echodraft.plugin import versions
+from echodraft.plugin.hooks import Hook, StartupError, install
+
+HOOK = Hook(
+    target="json.JSONDecoder.decode",
+    replacement="json:dumps",
+    reason="it is a test",
+    flag="ECHODRAFT_DRAFTER",
+    retired_by="nothing",
+)
+
+
+def test_a_hook_that_took(monkeypatch):
+    install([HOOK], monkeypatch.setattr)()
+    assert json.JSONDecoder.decode is json.dumps
+
+
+def test_a_hook_that_the_engine_dropped():
+    check = install([HOOK], lambda target, replacement: None)
+    with pytest.raises(StartupError, match=r"JSONDecoder.decode.*not apply.*ECHODRAFT_DRAFTER=0"):
+        check()
+
+
+@pytest.mark.parametrize("target", ["json.JSONDecoder.gone", "no_such_module.function"])
+def test_a_target_that_is_gone(monkeypatch, target):
+    with pytest.raises(StartupError, match=f"{target}.*ECHODRAFT_DRAFTER=0"):
+        install([replace(HOOK, target=target)], monkeypatch.setattr)
+
+
+@pytest.mark.parametrize(
+    ("version", "supported"),
+    [
+        ("1.0.1", True),
+        ("1.0.2.dev3+g12", True),
+        ("1.0.0", False),
+        ("1.1.0", False),
+        ("junk", False),
+    ],
+)
+def test_engine_versions(monkeypatch, version, supported):
+    monkeypatch.setattr(versions.metadata, "version", lambda _: version)
+    if supported:
+        assert versions.check_engine_version("sglang") is None
+    else:
+        with pytest.raises(StartupError, match=r"this is sglang .* ECHODRAFT=0"):
+            versions.check_engine_version("sglang")

@@ -1,0 +1,76 @@
+"""Graphs on a CPU: SGLang's real graph runner, over a backend that records and does not capture.
+
+A "graph" is the forward pass over the runner's static buffers, kept as a closure. As with a real
+one, a replay sees only what was copied into those buffers, and only captured shapes exist.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
+from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
+from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGraphBackend
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType, plugin_hook
+from sglang.srt.runtime_context import get_exec
+
+from sglang_cpu_rig.attention import BACKEND, stage_mask
+from sglang_cpu_rig.recorder import record
+
+RUNNER = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"
+MODEL_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
+
+
+class RecordingBackend(BaseGraphBackend):
+    supports_shared_read_events = False
+
+    def __init__(self, runner):
+        self._width = runner.captured_req_width
+        self._graphs = {}
+
+    def capture_session(self, _stream):
+        return contextlib.nullcontext()
+
+    def capture_one(self, shape_key, forward_fn, capture_inputs=None, post_warmup_hook=None):
+        record("capture", width=self._width, batch_size=shape_key.size)
+        self._graphs[shape_key] = forward_fn
+
+    def can_run(self, _forward_batch, shape_key):
+        return shape_key in self._graphs
+
+    def replay_session(self):
+        return contextlib.nullcontext()
+
+    def replay(self, shape_key, forward_batch, **_):
+        tokens, requests = len(forward_batch.input_ids), forward_batch.batch_size
+        assert tokens == requests * self._width, "a graph was replayed at another width"
+        record("replay", width=self._width, batch_size=shape_key.size, requests=requests)
+        return self._graphs[shape_key]()
+
+    def cleanup(self):
+        self._graphs.clear()
+
+
+@plugin_hook(f"{MODEL_RUNNER}.init_cuda_graphs", HookType.AFTER)
+def capture(_result, model_runner, *_, **__):
+    rows = (
+        max(get_exec().graph.cuda_graph_config.decode.bs) * model_runner.decode_num_tokens_per_req()
+    )
+    model_runner.graph_shared_output = GraphSharedOutput(device="cpu", max_rows=rows)
+    model_runner.decode_cuda_graph_runner = DecodeCudaGraphRunner(model_runner)
+
+
+@plugin_hook(f"{MODEL_RUNNER}.recapture_decode_cuda_graph", HookType.REPLACE)
+def recapture(model_runner):
+    model_runner.decode_cuda_graph_runner = DecodeCudaGraphRunner(model_runner)
+
+
+for target, stand_in in {
+    f"{RUNNER}.resolve_decode_backend": lambda runner: RecordingBackend(runner),
+    f"{RUNNER}.get_or_create_global_graph_capture_stream": lambda: None,
+    f"{RUNNER}.graph_capture": lambda stream: contextlib.nullcontext(SimpleNamespace(stream=None)),
+    "sglang.srt.model_executor.forward_mode.ForwardMode.is_cpu_graph": lambda m: m.is_cuda_graph(),
+    f"{BACKEND}.init_cuda_graph_state": lambda *_: None,
+    f"{BACKEND}.get_cuda_graph_seq_len_fill_value": lambda _: 1,
+    f"{BACKEND}.init_forward_metadata_out_graph": lambda b, batch, **_: stage_mask(None, b, batch),
+}.items():
+    HookRegistry.register(target, stand_in, HookType.REPLACE)

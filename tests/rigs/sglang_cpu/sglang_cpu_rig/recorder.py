@@ -1,0 +1,39 @@
+"""Log what each rank verifies, for the tests to read."""
+
+import json
+import os
+
+from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+from sglang.srt.runtime_context import get_parallel
+
+
+def record(kind, **fields):
+    # One write, so that the lines of two ranks do not mix.
+    os.write(1, f"\nRIG {kind} {json.dumps(fields)}\n".encode())
+
+
+@plugin_hook(
+    "sglang.srt.managers.tp_worker.TpModelWorker.forward_batch_generation", HookType.BEFORE
+)
+def record_verify(_worker, batch, *_, **__):
+    if batch is None or not batch.forward_mode.is_target_verify():
+        return
+    rows = batch.spec_info
+    width = rows.draft_token_num
+    pad = batch.model_config.vocab_size - 1
+    tokens = rows.draft_token.view(-1, width).tolist()
+    record(
+        "verify",
+        rank=get_parallel().tp_rank,
+        width=width,
+        rids=[req.rid for req in batch.reqs],
+        drafts=[[token for token in row[1:] if token != pad] for row in tokens],
+        branches=bool((rows.retrieve_next_sibling >= 0).any()),
+        last_position=int(rows.positions.max()),
+        overlapped=any(req.inflight_steps > 1 for req in batch.reqs),
+    )
+
+
+@plugin_hook("sglang.kernels.ops.speculative.ngram_corpus.get_ngram_corpus_cls", HookType.BEFORE)
+def record_stock_corpus():
+    record("stock-corpus")

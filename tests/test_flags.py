@@ -1,0 +1,55 @@
+import pytest
+
+from echodraft.flags import FlagError, Flags, read_flags, warn_of_unknown_flags
+
+
+def test_defaults():
+    flags = read_flags({"ECHODRAFT_TRIM": ""})
+    assert flags == Flags()
+    assert (flags.enabled, flags.drafter, flags.trim) == (True, True, True)
+    assert (flags.backend, flags.token_cost, flags.memory_mb) == (None, None, 64)
+
+
+@pytest.mark.parametrize(
+    ("on", "off"), [("1", "0"), ("True", "FALSE"), ("yes", "No"), ("ON", " off ")]
+)
+def test_booleans(on, off):
+    flags = read_flags({"ECHODRAFT_DRAFTER": off, "ECHODRAFT_TRIM": on})
+    assert (flags.drafter, flags.trim) == (False, True)
+
+
+def test_values():
+    environ = {
+        "ECHODRAFT_TOKEN_COST": "0",
+        "ECHODRAFT_MEMORY_MB": "0.5",
+        "ECHODRAFT_BACKEND": "Host",
+    }
+    assert read_flags(environ) == Flags(token_cost=0, memory_mb=0.5, backend="host")
+    assert read_flags({"ECHODRAFT_TOKEN_COST": "AUTO", "ECHODRAFT_BACKEND": "auto"}) == Flags()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "takes"),
+    [
+        ("ECHODRAFT", "maybe", "on/off"),
+        ("ECHODRAFT_TRIM", "2", "on/off"),
+        ("ECHODRAFT_BACKEND", "cuda", "host or triton"),
+        ("ECHODRAFT_TOKEN_COST", "-1", "auto or a number"),
+        ("ECHODRAFT_TOKEN_COST", "nan", "auto or a number"),
+        ("ECHODRAFT_MEMORY_MB", "64MB", "a number"),
+    ],
+)
+def test_a_bad_value_names_the_flag_and_what_it_takes(name, value, takes):
+    with pytest.raises(FlagError, match=f"{name}='{value}' .*{takes}"):
+        read_flags({name: value})
+
+
+def test_switching_off_always_works():
+    assert not read_flags({"ECHODRAFT": "0", "ECHODRAFT_TRIM": "nonsense"}).enabled
+
+
+def test_an_unknown_name_gets_the_nearest(caplog):
+    warn_of_unknown_flags({"ECHODRAFT_TOKENCOST": "1", "ECHODRAFT_TRIM": "1", "PATH": "/bin"})
+    assert caplog.messages == [
+        "ECHODRAFT_TOKENCOST is not an echodraft flag. Did you mean ECHODRAFT_TOKEN_COST?"
+    ]
