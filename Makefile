@@ -7,33 +7,44 @@ VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
 DEV := $(VENVS)/dev/bin
 SGLANG := $(VENVS)/sglang/bin
+DEMO_ENV := $(VENVS)/$(ENGINE:-npu=)
 SGLANG_RIG := tests/rigs/sglang_cpu
 
 # Tests that import an engine run in that engine's environment, the rest in `dev`.
-SGLANG_TESTS := tests/plugin/sglang
+SGLANG_TESTS := tests/plugin/sglang tests/verify
+ASCEND_TESTS := tests/platforms
 SELECT := -m "not slow"
 
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-all test-fast test-sglang lint format lock clean
+.PHONY: help demo test test-all test-fast test-sglang test-ascend benchmark lint format lock clean
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
-demo: $(VENVS)/$(ENGINE)/.ready  ## Serve a small model with and without echodraft, and compare
-	$(VENVS)/$(ENGINE)/bin/python -m examples.demo_$(ENGINE)
+demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
+	$(DEMO_ENV)/bin/python -m examples.demo_$(subst -,_,$(ENGINE))
 
-test: test-fast test-sglang  ## Lint, unit tests and the real engines
+test: test-fast test-sglang test-ascend  ## Lint, unit tests and the real engines
 
 test-all: SELECT :=
 test-all: test  ## The same, with the slow engine matrices
 
 test-fast: lint  ## Lint and the tests that need no engine
-	$(DEV)/pytest tests --ignore=$(SGLANG_TESTS) $(SELECT)
+	$(DEV)/pytest tests $(addprefix --ignore=,$(SGLANG_TESTS) $(ASCEND_TESTS)) $(SELECT)
 
 test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
 	$(SGLANG)/pytest $(SGLANG_TESTS) $(SELECT)
+
+test-ascend: $(VENVS)/sglang/.ready  ## The tests on real SGLang and the pretend Ascend
+	$(SGLANG)/pytest $(ASCEND_TESTS) $(SELECT)
+
+benchmark: $(VENVS)/sglang/.ready  ## The drafter's quality, speed and ageing on TRACES="FILE..."
+	PATH="$(abspath $(SGLANG)):$$PATH" $(SGLANG)/python benchmarks/quality.py $(TRACES)
+	$(SGLANG)/python benchmarks/speed.py $(TRACES)
+	$(SGLANG)/python benchmarks/ageing.py $(TRACES)
+	$(SGLANG)/python benchmarks/tree_fallback.py
 
 lint: $(VENVS)/dev/.ready  ## ruff on all code, mypy on the source
 	$(DEV)/ruff check

@@ -1,6 +1,7 @@
 """Lossless n-gram speculative decoding for inference engines.
 
-The names in `__all__` are the whole Python interface. Every submodule is private.
+The names in `__all__`, here and in `echodraft.verify`, are the whole Python interface. Everything
+else is private.
 """
 
 from echodraft.drafting.config import DraftConfig

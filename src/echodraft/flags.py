@@ -42,6 +42,8 @@ class Flags:
     enabled: bool = _switch("ECHODRAFT")
     drafter: bool = _switch("ECHODRAFT_DRAFTER")
     trim: bool = _switch("ECHODRAFT_TRIM")
+    npu: bool = _switch("ECHODRAFT_NPU")
+    sampling: bool = _switch("ECHODRAFT_SAMPLING")
     backend: str | None = _flag(
         "ECHODRAFT_BACKEND", None, _BACKENDS.__getitem__, "auto, host or triton"
     )

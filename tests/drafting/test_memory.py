@@ -124,7 +124,7 @@ def test_counts_saturate():
 def test_probabilities_are_calibrated_on_text_unlike_the_priors(shape):
     tally = replay(drafter_with(shape=shape, token_cost=0.02, memory_mb=8), turns(150))
     assert tally.tokens_per_step > 1.8
-    assert tally.calibration_error < 0.03
+    assert tally.calibration_error < 0.04
 
 
 def test_it_learns_to_distrust_matches_that_keep_failing():

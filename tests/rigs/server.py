@@ -67,6 +67,7 @@ class Server:
         self._command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
         self._env = engine_environment(env)
         self._ready_path = ready_path
+        self.headers = {"Content-Type": "application/json"}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def __enter__(self):
@@ -95,9 +96,7 @@ class Server:
     def open(self, path, body=None):
         """GET, or POST a JSON body. Returns the open response."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + path, data, self.headers)
         return self._opener.open(request, timeout=START_SECONDS)
 
     def call(self, path, body=None):

@@ -1,19 +1,26 @@
-"""The real `sglang.launch_server` on the CPU rig."""
+"""The real `sglang.launch_server`: as it is, on the CPU rig, and on the pretend Ascend."""
 
 import json
+import secrets
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 from tests.rigs.server import Server, model_path
 
 NGRAM = ("--speculative-algorithm", "NGRAM")
 NO_GRAPHS = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
-ON_CPU = ("--device", "cpu", "--attention-backend", "torch_native")
 SMALL = (
     *("--dtype", "float32", "--mem-fraction-static", "0.7", "--skip-server-warmup"),
     *("--max-total-tokens", "8192", "--max-running-requests", "4"),
 )
 CPU_ENV = {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": "1"}
+ASCEND_ENV = {
+    "PYTHONPATH": str(Path(__file__).with_name("ascend")),
+    "SGLANG_USE_CPU_ENGINE": "0",
+    "TRITON_INTERPRET": "1",  # SGLang runs some of its Triton kernels on an NPU too
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def _body(prompt, max_new_tokens, sampling, fields):
@@ -22,24 +29,17 @@ def _body(prompt, max_new_tokens, sampling, fields):
     return {"text" if is_text else "input_ids": prompt, "sampling_params": params, **fields}
 
 
-class SGLang(Server):
-    """`features` are the rig's optional stand-ins. Later arguments replace the defaults."""
+class SGLangServer(Server):
+    """A server with no rig."""
 
-    def __init__(self, *arguments, env=None, features=(), model=None):
-        command = [
-            sys.executable,
-            "-m",
-            "sglang.launch_server",
-            "--model-path",
-            model or model_path(),
-        ]
-        rig = {**CPU_ENV, "RIG_FEATURES": ",".join(("attention", *features))}
-        super().__init__(
-            [*command, *ON_CPU, *NO_GRAPHS, *SMALL, *arguments], rig | (env or {}), "/model_info"
-        )
+    def __init__(self, *arguments, env=None):
+        key = secrets.token_hex()  # SGLang serves its corpus and weight routes only with one
+        command = [sys.executable, "-m", "sglang.launch_server", "--admin-api-key", key, *arguments]
+        super().__init__(command, env or {}, "/model_info")
+        self.headers["Authorization"] = f"Bearer {key}"
 
     def generate(self, prompt, max_new_tokens, sampling=None, **fields):
-        """Greedy `/generate` for a text, a list of ids, or a list of either."""
+        """`/generate`, greedy by default, for a text, a list of ids, or a list of either."""
         return self.call("/generate", _body(prompt, max_new_tokens, sampling, fields))
 
     def stream(self, prompt, max_new_tokens, sampling=None, **fields):
@@ -50,11 +50,23 @@ class SGLang(Server):
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))
 
+    def flush(self):
+        self.call("/flush_cache?timeout=60", {})
+
+
+class _OnRig(SGLangServer):
+    """`features` are modules of `sglang_cpu_rig`. Later arguments replace the defaults."""
+
+    def __init__(self, *arguments, env=None, features=(), model=None):
+        rig = {**self.ENV, "RIG_FEATURES": ",".join((*self.FEATURES, *features))}
+        defaults = ("--model-path", model or model_path(), *self.DEVICE, *NO_GRAPHS, *SMALL)
+        super().__init__(*defaults, *arguments, env=rig | (env or {}))
+
     def records(self, kind):
         """What the rig's `recorder` and `graphs` have logged so far."""
         marker = f"RIG {kind} "
-        lines = (line for line in self.log.splitlines() if marker in line)
-        return [json.loads(line.partition(marker)[2]) for line in lines]
+        lines = (line for line in self.log.splitlines() if line.startswith(marker))
+        return [json.loads(line.removeprefix(marker)) for line in lines]
 
     @contextmanager
     def recording(self, kind="verify"):
@@ -63,5 +75,14 @@ class SGLang(Server):
         yield records
         records += self.records(kind)[before:]
 
-    def flush(self):
-        self.call("/flush_cache?timeout=60", {})
+
+class SGLang(_OnRig):
+    DEVICE = ("--device", "cpu", "--attention-backend", "torch_native")
+    ENV = CPU_ENV
+    FEATURES = ("attention",)
+
+
+class SGLangOnAscend(_OnRig):
+    DEVICE = ("--device", "npu")
+    ENV = ASCEND_ENV
+    FEATURES = ()

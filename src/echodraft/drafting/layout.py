@@ -70,3 +70,30 @@ def lay_out(
     mask = np.zeros((requests, width, width), np.bool_)
     _fill_mask(parents, mask)
     return TreeRows(table, mask, is_chain=bool((table[4] == NO_NODE).all()))
+
+
+@entry_point
+def _fill_parents(mask: NDArray[np.bool_], parents: NDArray[np.int64]) -> None:
+    requests, width = parents.shape
+    for row in range(requests):
+        for node in range(width):
+            parent = node - 1
+            while parent != NO_NODE and not mask[row, node, parent]:
+                parent -= 1
+            parents[row, node] = parent
+
+
+def parents_of(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Each node's parent: the last earlier node that it sees in [requests, width, width]."""
+    parents = np.empty(mask.shape[:2], np.int64)
+    _fill_parents(np.ascontiguousarray(mask), parents)
+    return parents
+
+
+def longest_branches(
+    tokens: NDArray[np.int64], mask: NDArray[np.bool_], pad: int
+) -> NDArray[np.int64]:
+    """Each tree's first longest branch as a padded chain. `tokens` is [requests, width]."""
+    on_branch = mask[np.arange(len(mask)), mask.sum(axis=2).argmax(axis=1)]
+    order = np.argsort(~on_branch, axis=1, kind="stable")
+    return np.take_along_axis(np.where(on_branch, tokens, pad), order, axis=1)

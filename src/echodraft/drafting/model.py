@@ -31,7 +31,7 @@ TOKEN_MASK = (1 << TOKEN_BITS) - 1
 FINGERPRINT_MASK = (1 << FINGERPRINT_BITS) - 1
 IDENTITY_MASK = (1 << COUNT_SHIFT) - 1
 MAX_COUNT = (1 << 15) - 1
-HALF_LIFE = 1 << 17  # tokens after which every count has been halved
+HALF_LIFE = 1 << 16  # tokens after which every count has been halved
 ROUND_TOKENS = 32  # tokens of one request that enter the memory together
 
 MAX_CANDIDATES = 96  # LANES + NUM_ORDERS * WAYS, in whole vectors of 32
@@ -46,8 +46,8 @@ EXP_SHIFT = 12  # a Q16 logit shifted by this counts sixteenths
 EXP_TABLE = np.array([round(math.exp(-step / 16) * (1 << 24)) for step in range(280)], np.int32)
 
 # Learning. Adagrad's rate is looked up by the bit length of the summed squared gradients (Q15).
-LEARNING_RATE = 0.03
-TOKEN_RATE = 12  # times faster for a weight of one token, which starts with no prior
+LEARNING_RATE = 0.06
+TOKEN_RATE = 6  # times faster for a weight of one token, which starts with no prior
 RATE_TABLE = np.array(
     [
         round(LEARNING_RATE * LOGIT_ONE / math.sqrt(4 + 0.75 * 2.0 ** (bits - 15)))
@@ -59,7 +59,7 @@ MAX_WEIGHT = 8 * LOGIT_ONE
 TOKEN_WEIGHT_BITS = 17  # log2 of the weights that are hashed from a scope and a token
 DECAY_SHIFT = 4  # a decay pulls a weight 1/16 of the way back to the prior
 FEATURE_DECAY_TOKENS = 1 << 10
-TOKEN_DECAY_TOKENS = 1 << 14
+TOKEN_DECAY_TOKENS = 1 << 13
 SPEEDUP_STEPS = 1 << 10  # steps over which the cut-off averages the speed-up
 
 # BUCKETS[x] is 0, 1, 2, 3, then two buckets an octave: 4-5, 6-7, 8-11, 12-15, ..., 64 and up.

@@ -21,6 +21,7 @@ class Hook:
         reason: Why the engine's extension points do not suffice.
         flag: The flag that turns off the feature which needs the hook.
         retired_by: The change to the engine that would make the hook needless.
+        adds: Whether the target is a method that the engine's class lacks.
     """
 
     target: str
@@ -28,6 +29,7 @@ class Hook:
     reason: str
     flag: str
     retired_by: str
+    adds: bool = False
 
     def failure(self, cause: str) -> StartupError:
         return StartupError(
@@ -43,6 +45,13 @@ def resolve(dotted_name: str) -> Any:
     return vars(owner)[name] if name in vars(owner) else getattr(owner, name)
 
 
+def _add_placeholder(dotted_name: str) -> None:
+    owner_name, _, name = dotted_name.rpartition(".")
+    owner = pkgutil.resolve_name(owner_name)
+    if not hasattr(owner, name):
+        setattr(owner, name, lambda *_, **__: NotImplemented)
+
+
 def install(hooks: Iterable[Hook], apply: Callable[[str, Any], None]) -> Callable[[], None]:
     """Hand each hook's target and replacement to `apply`.
 
@@ -52,6 +61,8 @@ def install(hooks: Iterable[Hook], apply: Callable[[str, Any], None]) -> Callabl
     originals = {}
     for hook in hooks:
         try:
+            if hook.adds:
+                _add_placeholder(hook.target)
             originals[hook] = resolve(hook.target)
             apply(hook.target, pkgutil.resolve_name(hook.replacement))
         except Exception as error:

@@ -1,27 +1,15 @@
 """Count the steps that greedy verification would take over recorded text."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from echodraft.drafting.draft import Draft
 from echodraft.replay.trace import Turn
+from echodraft.verify import DraftProvider
 
 # Free tokens, then a lightly loaded, a busy and a saturated device.
 TOKEN_COSTS = (0, 0.02, 0.1, 0.3)
 _CALIBRATION_BINS = 20
-
-
-class Proposer(Protocol):
-    """The part of `Drafter` that a replay uses, so that other drafters can be compared."""
-
-    def start(self, request_id: Hashable, prompt_ids: NDArray[np.int32]) -> None: ...
-    def extend(self, request_id: Hashable, committed_ids: list[int]) -> None: ...
-    def propose(self, request_ids: list[Hashable]) -> list[Draft]: ...
-    def finish(self, request_id: Hashable) -> None: ...
 
 
 @dataclass
@@ -71,26 +59,26 @@ def accepted_path(draft: Draft, upcoming: Sequence[int]) -> list[int]:
     return path
 
 
-def replay_turn(proposer: Proposer, turn: Turn, tally: Tally) -> None:
+def replay_turn(drafter: DraftProvider, turn: Turn, tally: Tally) -> None:
     """Run one request to its end, and add it to `tally`."""
     request_id, output = object(), turn.output
-    proposer.start(request_id, turn.prompt)
-    proposer.extend(request_id, output[:1])
+    drafter.start(request_id, turn.prompt)
+    drafter.extend(request_id, output[:1])
     done = 1
     while done < len(output):
-        [draft] = proposer.propose([request_id])
+        [draft] = drafter.propose([request_id])
         # The target produces the last token of a step itself, so the final one is never a gain.
         path = accepted_path(draft, output[done : min(done + len(draft.tokens), len(output) - 1)])
         tally.count_step(draft, path)
-        proposer.extend(request_id, output[done : done + len(path) + 1])
+        drafter.extend(request_id, output[done : done + len(path) + 1])
         done += len(path) + 1
-    proposer.finish(request_id)
+    drafter.finish(request_id)
     tally.requests += 1
 
 
-def replay(proposer: Proposer, turns: Iterable[Turn]) -> Tally:
+def replay(drafter: DraftProvider, turns: Iterable[Turn]) -> Tally:
     """Run requests one at a time, in order."""
     tally = Tally()
     for turn in turns:
-        replay_turn(proposer, turn, tally)
+        replay_turn(drafter, turn, tally)
     return tally

@@ -11,7 +11,7 @@ from tests.rigs.sglang import CPU_ENV, NGRAM, SGLang
 # SGLang reads these when it is imported.
 os.environ.update(LOOPBACK | CPU_ENV)
 
-from tests.plugin.sglang.prompts import CONTEXT_LENGTH, SHARED, STARTUP_DOCUMENT
+from tests.plugin.sglang.prompts import CONTEXT_LENGTH, SHARED, STARTUP_DOCUMENT, STEADY
 
 
 @pytest.fixture(scope="session")
@@ -31,17 +31,18 @@ def plain():
 
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
-    """As on an accelerator: overlap scheduling and graphs are on. Our flags have their defaults."""
+    """As on an accelerator: overlap scheduling and graphs are on."""
     corpus = tmp_path_factory.mktemp("corpus") / "documents.jsonl"
     corpus.write_text(json.dumps(STARTUP_DOCUMENT) + "\n")
     arguments = (
-        *("--context-length", CONTEXT_LENGTH, "--chunked-prefill-size", 128),
+        *("--context-length", CONTEXT_LENGTH, "--chunked-prefill-size", 512),
         *("--cuda-graph-bs-decode", 1, 2, 4, "--enable-metrics", "--decode-log-interval", 1),
         *("--speculative-ngram-external-corpus-path", corpus),
         *("--speculative-ngram-external-sam-budget", 4),
         *("--speculative-ngram-external-corpus-max-tokens", 2000),
     )
-    with SGLang(*NGRAM, *SHARED, *arguments, features=("overlap", "graphs", "recorder")) as server:
+    features = "overlap", "graphs", "recorder"
+    with SGLang(*NGRAM, *SHARED, *arguments, env=STEADY, features=features) as server:
         yield server
 
 
@@ -49,3 +50,12 @@ def shared_server(tmp_path_factory):
 def server(shared_server):
     shared_server.flush()
     return shared_server
+
+
+@pytest.fixture
+def configure():
+    """Publishes a configuration, as a scheduler has one."""
+    from sglang.srt.runtime_context import get_context
+
+    with get_context().override_server_args(speculative_algorithm="NGRAM"):
+        yield lambda **fields: get_context().override("test", **fields)

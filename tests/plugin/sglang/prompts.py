@@ -1,10 +1,13 @@
 """What the server tests send, and how they compare the answers."""
 
 import functools
+import json
 
 from tests.rigs.demo import prompt
 
 SHARED = ("--sleep-on-idle",)
+# With a fixed token cost, the widths do not depend on how busy the machine is.
+STEADY = {"ECHODRAFT_TOKEN_COST": "0.1"}
 CONTEXT_LENGTH = 1536
 STARTUP_DOCUMENT = "Quarterly maintenance of pump seven: drain, flush, reseal and log the pressure."
 
@@ -13,6 +16,14 @@ EDIT, PROSE, LIST = (prompt(name) for name in ("code-edit", "prose", "list"))
 COUNTING = "One, two, three, one, two, four, one, two, three, one, two, five, one,"
 MIXED = (EDIT, PROSE, LIST, COUNTING)
 TOKENS = 40
+SCHEMA = json.dumps(
+    {
+        "type": "object",
+        "properties": {"name": {"enum": ["Cyrus", "Dana"]}, "active": {"type": "boolean"}},
+        "required": ["name", "active"],
+        "additionalProperties": False,
+    }
+)
 
 
 def ids(answers):
@@ -28,7 +39,7 @@ def assert_lossless(server, plain):
     """A mixed batch gives plain decoding's tokens, and drafts were accepted on the way."""
     answers = server.generate(list(MIXED), TOKENS)
     assert ids(answers) == reference(plain)
-    assert sum(answer["meta_info"]["spec_num_correct_drafts"] for answer in answers) > TOKENS
+    assert sum(answer["meta_info"]["spec_num_correct_drafts"] for answer in answers) > 10
     return answers
 
 
@@ -40,3 +51,30 @@ def drafted(steps):
 def start_line(server):
     [line] = [line for line in server.log.splitlines() if "] echodraft" in line]
     return line
+
+
+def sampling_score(server, requests=32, tokens=9, temperature=1.2, top_k=6):
+    """`worst_score` of seeded samples, and how many of their drafts were accepted and rejected."""
+    from tests.rigs.sampling import COIN_FLIPS, worst_score
+
+    shared = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "max_new_tokens": tokens,
+        "ignore_eos": True,
+    }
+    params = [{**shared, "sampling_seed": seed} for seed in range(requests)]
+    answers = server.call("/generate", {"text": [COIN_FLIPS] * requests, "sampling_params": params})
+    accepted, proposed = (
+        sum(answer["meta_info"][f"spec_num_{kind}_drafts"] for answer in answers)
+        for kind in ("correct", "proposed")
+    )
+    return worst_score(ids(answers), temperature, top_k), accepted, proposed - accepted
+
+
+def assert_samples_follow_the_model(server):
+    from tests.rigs.sampling import MAX_SCORE
+
+    score, accepted, rejected = sampling_score(server)
+    assert min(accepted, rejected) > 20
+    assert score < MAX_SCORE

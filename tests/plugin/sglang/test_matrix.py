@@ -6,9 +6,11 @@ from itertools import pairwise
 import pytest
 
 from tests.plugin.sglang.prompts import (
+    COUNTING,
     EDIT,
     PROSE,
     SHARED,
+    STEADY,
     TOKENS,
     assert_lossless,
     ids,
@@ -20,9 +22,22 @@ from tests.rigs.sglang import NGRAM, SGLang
 
 pytestmark = pytest.mark.slow
 
+MEASURED = {"ECHODRAFT_TOKEN_COST": "auto"}
 
-def ngram(*arguments, features=(), **options):
-    return SGLang(*NGRAM, *SHARED, *arguments, features=("recorder", *features), **options)
+
+def ngram(*arguments, features=(), env=None, **options):
+    env = STEADY | (env or {})
+    return SGLang(*NGRAM, *SHARED, *arguments, features=("recorder", *features), env=env, **options)
+
+
+def test_drafts_stop_once_they_are_measured_to_cost_more_than_they_gain(plain):
+    with ngram(env=MEASURED, features=("saturated",)) as server:
+        assert "token cost measured" in start_line(server)
+        answers = [server.generate(text, TOKENS) for text in (EDIT, COUNTING, EDIT)]
+        widths = [step["width"] for step in server.records("verify")]
+    assert answers[-1]["output_ids"] == reference(plain)[0]
+    assert 12 in widths[:5]
+    assert widths[-TOKENS // 2 :].count(1) >= TOKENS // 2 - 2
 
 
 def test_breadth_1_gives_true_chains_across_pages_without_overlap(plain):
@@ -64,7 +79,7 @@ def test_retracted_requests_resume(plain, features):
 def test_two_ranks_draft_and_trim_alike_while_a_corpus_loads(plain):
     arguments = "--tp-size", 2
     with (
-        ngram(*arguments, features=("overlap", "uneven_ranks")) as server,
+        ngram(*arguments, env=MEASURED, features=("overlap", "uneven_ranks")) as server,
         ThreadPoolExecutor() as pool,
     ):
         assert_lossless(server, plain)

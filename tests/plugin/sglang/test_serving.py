@@ -13,6 +13,7 @@ from tests.plugin.sglang.prompts import (
     LIST,
     MIXED,
     PROSE,
+    SCHEMA,
     TOKENS,
     assert_lossless,
     drafted,
@@ -21,19 +22,10 @@ from tests.plugin.sglang.prompts import (
 )
 from tests.rigs.demo import prompt
 
-SCHEMA = json.dumps(
-    {
-        "type": "object",
-        "properties": {"name": {"enum": ["Cyrus", "Dana"]}, "active": {"type": "boolean"}},
-        "required": ["name", "active"],
-        "additionalProperties": False,
-    }
-)
-
 
 def test_start_up_line_says_what_is_active(server):
     line = start_line(server)
-    for part in "trees on torch_native", "1/2/5/12", "cost measured", "graphs on", "48", "mixed":
+    for part in "trees on torch_native", "1/2/5/12", "cost 0.1", "graphs on", "48", "mixed":
         assert part in line
 
 
@@ -148,8 +140,8 @@ def test_grammar_masks_stay_on_their_own_rows(server, plain):
 
 
 def test_generation_up_to_the_context_limit(server, plain, encode):
-    cycle = encode(" north east south west")
-    tokens = (cycle * CONTEXT_LENGTH)[: CONTEXT_LENGTH - 8]
+    code = encode(EDIT)
+    tokens = (encode(prompt("long-copy"))[: CONTEXT_LENGTH - 10 - len(code)]) + code
     with server.recording() as steps:
         answer = server.generate(tokens, None)
     assert answer["output_ids"] == plain.generate(tokens, None)["output_ids"]
@@ -161,8 +153,10 @@ def test_generation_up_to_the_context_limit(server, plain, encode):
 def test_an_abort_frees_its_id_and_disturbs_no_one(server, plain):
     with ThreadPoolExecutor() as pool:
         bystander = pool.submit(server.generate, LIST, TOKENS)
+        aborted = False
         for event in server.stream(PROSE, 1000, {"ignore_eos": True}, rid="reused"):
-            if len(event["output_ids"]) > 3:
+            if len(event["output_ids"]) > 3 and not aborted:
+                aborted = True
                 server.call("/abort_request", {"rid": "reused"})
     assert event["meta_info"]["finish_reason"]["type"] == "abort"
     assert bystander.result()["output_ids"] == reference(plain)[2]

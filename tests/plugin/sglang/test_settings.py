@@ -9,7 +9,6 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.speculative_hook import handle_speculative_decoding
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS as REGISTERED
 from sglang.srt.managers.req import Req
-from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs
 
@@ -71,13 +70,6 @@ def test_what_cannot_work_is_refused(monkeypatch):
 
 def test_the_table_names_real_backends():
     assert set(ATTENTION_BACKENDS) <= set(REGISTERED)
-
-
-@pytest.fixture
-def configure():
-    """Publishes a configuration, as a scheduler has one."""
-    with get_context().override_server_args(speculative_algorithm="NGRAM"):
-        yield lambda **fields: get_context().override("test", **fields)
 
 
 def backend(name):

@@ -4,9 +4,9 @@ import sys
 from functools import partial
 from typing import Any
 
-from echodraft.flags import FlagError, read_flags
+from echodraft.flags import FlagError, Flags, read_flags
 from echodraft.plugin.hooks import StartupError, install
-from echodraft.plugin.sglang.hooks import CREATE_WORKER, LOAD_HOOKS, apply_hook
+from echodraft.plugin.sglang.hooks import ASCEND_LOAD_HOOKS, CREATE_WORKER, LOAD_HOOKS, apply_hook
 from echodraft.plugin.versions import check_engine_version
 
 
@@ -21,18 +21,20 @@ def register() -> None:
         return
     try:
         check_engine_version("sglang")
-        _extend_engine()
+        _extend_engine(flags)
     except StartupError as error:
         _refuse_ngram(error)
 
 
-def _extend_engine() -> None:
-    check_hooks = install(LOAD_HOOKS, apply_hook)
+def _extend_engine(flags: Flags) -> None:
     try:
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+        from sglang.srt.utils import is_npu
 
         from echodraft.plugin.sglang.arguments import resolve_arguments
 
+        ascend = ASCEND_LOAD_HOOKS if flags.npu and is_npu() else ()
+        check_hooks = install(LOAD_HOOKS + ascend, apply_hook)
         register_resolution_hook("handle_speculative_decoding")(
             partial(resolve_arguments, check_hooks)
         )

@@ -1,4 +1,4 @@
-"""Settle between trees and chains while SGLang resolves its arguments."""
+"""Check the device's limits, and settle trees or chains, while SGLang resolves its arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,13 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 
 from echodraft.drafting.config import MAX_DRAFT_TOKENS
 from echodraft.flags import Flags, read_flags, warn_of_unknown_flags
+from echodraft.platforms import ASCEND, Platform, platform_of
+from echodraft.platforms.ascend.support import why_unsupported
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.sglang.backends import verify_backend
+
+# SGLang does not record whether a breadth was passed, so its default counts as not passed.
+_DEFAULT_BREADTH = 10
 
 
 def resolve_arguments(
@@ -26,12 +31,36 @@ def resolve_arguments(
     if (config.speculative_algorithm or "").upper() == "NGRAM":
         check_hooks()
         flags = read_flags()
-        if flags.drafter:
-            _check_drafter(config, flags)
-            if not _verifies_trees(server_args):
+        platform = platform_of(config.device)
+        # Without the Ascend enablement, SGLang's own refusal is what the user should see.
+        if flags.npu or platform is not ASCEND:
+            _check_platform(server_args, platform)
+            if flags.drafter:
+                _check_drafter(config, flags)
+            if not platform.trees or (flags.drafter and not _verifies_trees(server_args)):
                 # Backends take their causal path, and SGLang allows pages, only at breadth 1.
                 declare_resolution(server_args, "echodraft", speculative_ngram_max_bfs_breadth=1)
     resolve_stock(server_args)
+
+
+def _check_platform(server_args: Any, platform: Platform) -> None:
+    """Refuse what is known to crash or to corrupt the output."""
+    config = resolving_view(server_args)
+    breadth, width = config.speculative_ngram_max_bfs_breadth, config.speculative_num_draft_tokens
+    if not platform.trees and breadth not in (1, _DEFAULT_BREADTH):
+        cause = "its verify attention is causal, so it would verify a tree as if it were a chain"
+        fix = f"Drop --speculative-ngram-max-bfs-breadth {breadth}, or set it to 1"
+    elif (config.page_size or 1) < platform.min_page_size:
+        cause = f"its attention kernels crash or corrupt the output at page size {config.page_size}"
+        fix = f"Use --page-size {platform.min_page_size}"
+    elif platform.max_width and (width or 0) > platform.max_width:
+        cause = f"its kernels have room for {platform.max_width} tokens a request, not {width}"
+        fix = f"Use --speculative-num-draft-tokens {platform.max_width} or less"
+    elif platform is ASCEND and (reason := why_unsupported(model_config_of(server_args))):
+        cause, fix = reason, "Serve this model without --speculative-algorithm NGRAM"
+    else:
+        return
+    raise StartupError(f"NGRAM cannot run like this on {platform.name}: {cause}. {fix}.")
 
 
 def _check_drafter(config: Any, flags: Flags) -> None:

@@ -28,7 +28,60 @@ LOAD_HOOKS = (
     ),
 )
 
-# Applied in the scheduler, when it makes our worker.
+# Applied with the load hooks where SGLang finds an NPU.
+ASCEND_LOAD_HOOKS = (
+    Hook(
+        target="sglang.srt.arg_groups.speculative_hook._handle_ngram",
+        replacement="echodraft.platforms.ascend.support:allow_npu",
+        reason="NGRAM's device allowlist lacks the NPU",
+        flag="ECHODRAFT_NPU",
+        retired_by="allowing NGRAM on the NPU",
+    ),
+)
+
+# The rest are applied in the scheduler, when it makes the NGRAM worker.
+ASCEND_HOOKS = tuple(
+    Hook(
+        target=f"sglang.srt.hardware_backend.npu.{pool}.move_kv_cache",
+        replacement="echodraft.platforms.ascend.kv_move:move_kv_cache",
+        reason="the NPU pools cannot move KV, or take pages for slots",
+        flag="ECHODRAFT_NPU",
+        retired_by="an NPU-native move_kv_cache",
+        adds=pool.endswith("KOnlyPool"),
+    )
+    for pool in (
+        "memory_pool_npu.NPUMHATokenToKOnlyPool",
+        "memory_pool_npu.NPUMHATokenToKVPool",
+        "memory_pool_npu.NPUMLATokenToKVPool",
+        "memory_pool_npu.NPUMiniMaxSparseKVPool",
+        "dsa_cache_layer_split.LayerSplitNPUMLATokenToKVPool",
+    )
+)
+
+SAMPLING_HOOKS = (
+    Hook(
+        target=f"{_SPECULATIVE}.ngram_worker.accept_draft_tree",
+        replacement=f"{_OURS}.sampling:accept_draft_tree",
+        reason="on this device SGLang verifies sampled requests greedily, or has no sampler",
+        flag="ECHODRAFT_SAMPLING",
+        retired_by="a portable verify for sampled requests",
+    ),
+    Hook(
+        target="sglang.srt.sampling.sampling_params_pool._any_row_with_seed",
+        replacement=f"{_OURS}.sampling:any_row_with_seed",
+        reason="SGLang ignores requests' seeds under speculation",
+        flag="ECHODRAFT_SAMPLING",
+        retired_by="verify draws that are keyed by seed and position",
+    ),
+    Hook(
+        target="sglang.srt.layers.sampler.Sampler.forward",
+        replacement=f"{_OURS}.sampling:sample_after_prefill",
+        reason="a seeded token must be the same whether a prefill or a verify step draws it",
+        flag="ECHODRAFT_SAMPLING",
+        retired_by="verify draws that are keyed by seed and position",
+    ),
+)
+
 WORKER_HOOKS = (
     Hook(
         target=f"{_SPECULATIVE}.ngram_worker.NgramCorpus",

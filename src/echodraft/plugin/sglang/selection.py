@@ -1,37 +1,60 @@
-"""Decide whose worker serves NGRAM."""
+"""Switch on, in the scheduler, what the flags and the device call for, and choose the worker."""
 
 import logging
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from sglang.srt.runtime_context import get_device
+
 from echodraft.flags import read_flags
+from echodraft.platforms import ASCEND, platform_of
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang.hooks import WORKER_HOOKS, install_now
+from echodraft.plugin.sglang import hooks
 
 logger = logging.getLogger("echodraft")
 
 
 def create_worker(original: Callable[..., type], algorithm: Any, server_args: Any) -> type:
     """Around `SpeculativeAlgorithm.create_worker`, which returns a class."""
-    stock = original(algorithm, server_args)
     if not algorithm.is_ngram():
-        return stock
-    if not read_flags().drafter:
-        logger.info("echodraft: SGLang's own drafter is active (ECHODRAFT_DRAFTER=0)")
-        return stock
-    worker = _our_worker()
-    if not issubclass(worker, stock):
+        return original(algorithm, server_args)
+    ours = _prepare_ngram()
+    stock = original(algorithm, server_args)
+    if ours is not None and not issubclass(ours, stock):
         raise StartupError(
             f"echodraft cannot replace {stock.__qualname__}, which a platform or another plugin "
-            "chose for NGRAM. Set ECHODRAFT_DRAFTER=0 to use that worker."
+            "chose for NGRAM. Set ECHODRAFT=0 to use that worker."
         )
-    return worker
+    return ours or stock
 
 
 @cache
-def _our_worker() -> type:
-    install_now(WORKER_HOOKS)
-    from echodraft.plugin.sglang.worker import EchodraftWorker
+def _prepare_ngram() -> type | None:
+    """Install the hooks. Returns our worker class, or `None` if the stock one serves."""
+    flags = read_flags()
+    on_ascend = flags.npu and platform_of(get_device().device) is ASCEND
+    if on_ascend:
+        from echodraft.platforms.ascend.support import import_tree_reconstruction
 
-    return EchodraftWorker
+        import_tree_reconstruction()
+        hooks.install_now(hooks.ASCEND_HOOKS)
+    from echodraft.plugin.sglang.sampling import describe_sampling, engine_samples_drafts
+
+    if flags.sampling and not engine_samples_drafts():
+        hooks.install_now(hooks.SAMPLING_HOOKS)
+    if flags.drafter:
+        hooks.install_now(hooks.WORKER_HOOKS)
+        from echodraft.plugin.sglang.worker import EchodraftWorker
+
+        return EchodraftWorker
+    logger.info(
+        "echodraft: SGLang's own drafter is active (ECHODRAFT_DRAFTER=0)%s, %s.",
+        ", reduced to chains for Ascend" if on_ascend else "",
+        describe_sampling(),
+    )
+    if on_ascend:
+        from echodraft.plugin.sglang.stock_worker import StockChainWorker
+
+        return StockChainWorker
+    return None

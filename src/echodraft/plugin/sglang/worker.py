@@ -22,6 +22,7 @@ from echodraft.flags import read_flags
 from echodraft.plugin.sglang.backends import reads_full_mask, verify_backend
 from echodraft.plugin.sglang.histories import Histories, Tips
 from echodraft.plugin.sglang.ladder import Ladder, fixed_width_reason
+from echodraft.plugin.sglang.sampling import describe_sampling
 from echodraft.plugin.sglang.timing import StepTimer
 from echodraft.plugin.sglang.verify_input import VerifyInput
 
@@ -169,8 +170,9 @@ class EchodraftWorker(NGRAMWorker):
         return (
             f"echodraft {metadata.version('echodraft')} is active: {self._config.shape}s on "
             f"{self._backend_name}, {widths}, graphs {'on' if self._ladder.captured else 'off'}, "
-            f"{self._config.memory_mb:g} MiB of memory. SGLang's NGRAM limits apply: at most "
-            f"{self.max_batch_size} running requests (48 unless --max-running-requests is set), "
+            f"{self._config.memory_mb:g} MiB of memory, {describe_sampling()}. "
+            f"SGLang's NGRAM limits apply: at most {self.max_batch_size} "
+            "running requests (48 unless --max-running-requests is set), "
             "and no mixed chunked prefill."
         )
 

@@ -1,0 +1,115 @@
+"""SGLang's real NPU platform, attention backend and pools, on the pretend Ascend."""
+
+import subprocess
+import sys
+from itertools import pairwise
+
+import pytest
+
+from tests.plugin.sglang.prompts import (
+    EDIT,
+    SHARED,
+    STEADY,
+    assert_lossless,
+    assert_samples_follow_the_model,
+    start_line,
+)
+from tests.rigs.server import StartupError, model_path
+from tests.rigs.sglang import NGRAM, SMALL, SGLangOnAscend
+
+FIA = {"ASCEND_USE_FIA": "1"}
+STOCK = {"ECHODRAFT_DRAFTER": "0"}
+IN_TURN = ("--disable-overlap-schedule",)
+
+
+def ngram(*arguments, env=None):
+    small_trie = "--speculative-ngram-capacity", 100_000
+    return SGLangOnAscend(*NGRAM, *SHARED, *small_trie, *arguments, env=env, features=("recorder",))
+
+
+@pytest.fixture(scope="module")
+def server():
+    with ngram() as server:
+        yield server
+
+
+def assert_serves(server, plain, encode, *, overlapped):
+    assert_lossless(server, plain)
+    # An accepted run crosses from the first page into the second.
+    prompt = (encode(" north east south west up down") * 30)[:122]
+    server.flush()
+    with server.recording() as steps:
+        answer = server.generate(prompt, 24)
+    assert answer["output_ids"] == plain.generate(prompt, 24)["output_ids"]
+    starts = [step["last_position"] - step["width"] + 1 for step in steps]
+    assert any(start < 127 and end > 129 for start, end in pairwise(starts))
+
+    steps = server.records("verify")
+    assert any(step["overlapped"] for step in steps) == overlapped
+    assert not any(step["branches"] for step in steps)
+    assert all(step["mask_size"] == len(step["rids"]) * step["width"] ** 2 for step in steps)
+
+
+def test_it_serves_with_no_further_flag(server, plain, encode):
+    assert_serves(server, plain, encode, overlapped=True)
+    assert "chains on ascend, verify widths 1/2/5/12" in start_line(server)
+    assert len({step["width"] for step in server.records("verify")}) > 2
+
+
+def test_chains_need_no_move_and_no_reconstruction(server):
+    assert server.generate(EDIT, 24)["meta_info"]["spec_num_correct_drafts"] > 0
+    assert server.records("kv-move") == server.records("reconstruction") == []
+    assert server.records("stock-corpus") == []
+
+
+def test_samples_follow_the_model(server):
+    assert "lossless sampling" in start_line(server)
+    assert_samples_follow_the_model(server)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "arguments"),
+    [
+        (FIA, (*IN_TURN, "--speculative-num-draft-tokens", 16)),
+        (STOCK, IN_TURN),
+        (STOCK | FIA, ()),
+    ],
+    ids=["FIA in turn", "stock paged in turn", "stock FIA overlap"],
+)
+def test_other_layouts_schedules_and_drafters(plain, encode, env, arguments):
+    with ngram(*arguments, env=env | STEADY) as server:
+        assert_serves(server, plain, encode, overlapped=IN_TURN[0] not in arguments)
+        for kind in "kv-move", "reconstruction":
+            assert bool(server.records(kind)) == ("ECHODRAFT_DRAFTER" in env)
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments", "message"),
+    [
+        ({"ECHODRAFT_NPU": "0"}, (), "only supports CUDA, CPU, or XPU"),
+        pytest.param({}, ("--page-size", 64), "Use --page-size 128", marks=pytest.mark.slow),
+    ],
+)
+def test_a_refusal_stops_the_server(env, arguments, message):
+    with pytest.raises(StartupError, match=message), ngram(*arguments, env=env):
+        pass
+
+
+@pytest.mark.slow
+def test_the_check_for_owners_of_the_hardware_runs():
+    options = "--graphs", "off", "--requests", "code edit", "--repeats", "1"
+    command = [
+        sys.executable,
+        "-m",
+        "examples.check_ascend",
+        "--model-path",
+        model_path(),
+        *options,
+        *SMALL,
+    ]
+    # This process's environment is that of the pretend Ascend.
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "ms/token" in result.stdout
+    assert "Every greedy token is the same" in result.stdout

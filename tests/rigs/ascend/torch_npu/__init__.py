@@ -1,0 +1,33 @@
+"""A pretend Ascend, under which SGLang's real NPU code runs on CPU tensors.
+
+With this folder on the path, torch loads it as it would the vendor's `torch_npu`. The vendor
+operations that a Llama reaches are modelled in `operations`. Any other can be imported, and raises
+when it is called.
+"""
+
+import sys
+
+from torch_npu import npu, vendor_modules
+
+__version__ = "0"
+
+sys.meta_path.insert(0, vendor_modules.Finder())
+
+
+def _autoload():
+    from torch_npu.redirect import redirect_to_cpu
+
+    redirect_to_cpu(npu)
+
+
+def _apply_patches(*_):
+    pass
+
+
+def __getattr__(name):
+    if name.startswith("npu_") or name in ("profiler", "_C"):
+        return vendor_modules.Absent(f"torch_npu.{name}")
+    raise AttributeError(name)
+
+
+_apply_all_patches = _apply_patches

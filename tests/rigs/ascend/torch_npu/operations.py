@@ -1,0 +1,182 @@
+"""Torch models of the `sgl_kernel_npu` operations that a Llama reaches.
+
+Each refuses what the vendor's source of August 2026, or its users' reports, show that it cannot do.
+"""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import torch
+from torch.nn import functional
+
+OPERATIONS = {}
+MAX_SLOTS_A_REQUEST = 16
+
+
+def operation(function):
+    OPERATIONS[function.__name__] = function
+    return function
+
+
+def require(condition, limit):
+    if not condition:
+        raise RuntimeError(f"beyond the vendor kernel's limits: {limit}")
+
+
+@operation
+def get_hardware():
+    return SimpleNamespace(arch_id=2201)
+
+
+@operation
+def rms_norm(x, weight, eps):
+    return functional.rms_norm(x, weight.shape, weight, eps), None
+
+
+@operation
+def add_rms_norm(x, residual, weight, eps):
+    return *rms_norm(x + residual, weight, eps), x + residual
+
+
+@operation
+def swiglu(x):
+    half = x.shape[-1] // 2
+    return functional.silu(x[..., :half]) * x[..., half:]
+
+
+def _rotate(x, cos, sin, head_size):
+    heads = x.reshape(len(x), -1, 2, head_size // 2)
+    turned = torch.complex(heads[:, :, 0], heads[:, :, 1]) * torch.complex(cos, sin)[:, None]
+    return torch.stack([turned.real, turned.imag], dim=2).reshape(x.shape)
+
+
+@operation
+def mrope(positions, query, key, cos_sin_cache, head_size, **_):
+    require(cos_sin_cache.shape[-1] == head_size, "only a rotation of the whole head is modelled")
+    cos, sin = cos_sin_cache[positions].chunk(2, dim=-1)
+    return _rotate(query, cos, sin, head_size), _rotate(key, cos, sin, head_size)
+
+
+@operation
+def split_qkv_rmsnorm_rope(qkv, sin, cos, q_size, kv_size, head_size, **options):
+    require(options.get("q_weight") is None, "the form with a norm crashes on Qwen3")
+    query, key, value = qkv.split([q_size, kv_size, kv_size], dim=-1)
+    cos, sin = (table.reshape(len(qkv), -1)[:, : head_size // 2] for table in (cos, sin))
+    return _rotate(query, cos, sin, head_size), _rotate(key, cos, sin, head_size), value
+
+
+@operation
+def scatter_nd_update_(target, indices, updates, impl=None):
+    require(indices.shape[1:] == (1,) and updates.dtype == target.dtype, "rows of the same type")
+    target.index_copy_(0, indices[:, 0].long(), updates)
+
+
+@operation
+def reshape_and_cache(key, value, key_cache, value_cache, slot_indices):
+    require(slot_indices.dtype == torch.int32, "slots are int32")
+    for rows, cache in (key, key_cache), (value, value_cache):
+        slots = cache.view(-1, *cache.shape[2:])
+        scatter_nd_update_(slots, slot_indices[:, None], rows.reshape(-1, *slots.shape[1:]))
+
+
+@operation
+def alloc_extend_indices(prefix_lens, seq_lens, last_loc, free_pages, page_size, out, *_, **__):
+    pages, slots = iter(free_pages.tolist()), []
+    for start, end, slot in zip(
+        prefix_lens.tolist(), seq_lens.tolist(), last_loc.tolist(), strict=True
+    ):
+        for position in range(start, end):
+            slot = slot + 1 if position % page_size else next(pages) * page_size
+            slots.append(slot)
+    out[: len(slots)] = torch.tensor(slots)
+
+
+@operation
+def cache_loc_update(rows, req_to_token, starts, ends, out):
+    require((ends - starts).max() <= MAX_SLOTS_A_REQUEST, "16 slots a request")
+    require(req_to_token.dtype == out.dtype == torch.int32, "slots are int32")
+    require(starts.dtype == ends.dtype == torch.int64, "offsets are int64")
+    spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    slots = torch.cat([req_to_token[row, start:end] for row, start, end in spans])
+    out[: len(slots)] = slots
+
+
+def _attend(query, key_cache, value_cache, block_table, query_lens, kv_lens, kv_heads, scale):
+    """Paged attention that is causal from the last token back. It takes no other mask."""
+    require(key_cache.shape[1] % 128 == 0, "pages of 128")
+    outputs = []
+    queries = query.split([int(length) for length in query_lens])
+    for rows, pages, length in zip(queries, block_table.long(), map(int, kv_lens), strict=True):
+        require(len(rows) <= length <= len(pages) * key_cache.shape[1], "the table covers the KV")
+        used = pages[: -(-length // key_cache.shape[1])]
+        key, value = (
+            cache[used].flatten(0, 1)[:length].reshape(length, kv_heads, -1)
+            for cache in (key_cache, value_cache)
+        )
+        attended = functional.scaled_dot_product_attention(
+            *(x.transpose(0, 1)[None] for x in (rows, key, value)),
+            attn_mask=torch.ones(len(rows), length, dtype=torch.bool).tril(length - len(rows)),
+            scale=scale,
+            enable_gqa=True,
+        )
+        outputs.append(attended[0].transpose(0, 1))
+    return torch.cat(outputs).contiguous()
+
+
+@operation
+def flash_attention_qlens(*, query, key_cache, value_cache, block_table, out, **given):
+    lengths = given["seq_len"], given["context_lens"]
+    heads = query.view(len(query), given["num_heads"], -1)
+    attended = _attend(
+        heads,
+        key_cache,
+        value_cache,
+        block_table,
+        *lengths,
+        given["num_kv_heads"],
+        given["scale_value"],
+    )
+    out.copy_(attended.view_as(out))
+
+
+@operation
+def paged_attention(*, query, **given):
+    flash_attention_qlens(query=query, seq_len=[1] * len(query), **given)
+
+
+@operation
+def fused_infer_attention_score(query, key, value, *, block_table, input_layout, **given):
+    require(input_layout in ("BSND", "TND"), "only BSND and TND are modelled")
+    if input_layout == "BSND":
+        query_lens = [query.shape[1]] * len(query)
+    else:
+        query_lens = [end - start for start, end in pairwise([0, *given["actual_seq_lengths"]])]
+    kv_lens, kv_heads = given["actual_seq_lengths_kv"], given["num_key_value_heads"]
+    rows = query.reshape(-1, *query.shape[-2:])
+    attended = _attend(rows, key, value, block_table, query_lens, kv_lens, kv_heads, given["scale"])
+    return attended.view(query.shape), None
+
+
+@operation
+def fused_infer_attention_score_v2(*qkv, softmax_scale, actual_seq_qlen, actual_seq_kvlen, **given):
+    require(given["sparse_mode"] == 3, "only the causal mode is modelled")
+    return fused_infer_attention_score(
+        *qkv,
+        scale=softmax_scale,
+        actual_seq_lengths=actual_seq_qlen,
+        actual_seq_lengths_kv=actual_seq_kvlen,
+        **given,
+    )
+
+
+@operation
+def verify_tree_greedy(
+    *, predicts, accept_index, accept_token_num, candidates, retrive_index, target_predict, **_links
+):
+    """The vendor's kernel ignores the links, and reads each row as a chain."""
+    require(accept_index.shape == candidates.shape, "a path is as wide as a row")
+    matches = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(dim=1).sum(dim=1)
+    on_path = torch.arange(candidates.shape[1]) <= matches[:, None]
+    accept_token_num.copy_(matches)
+    accept_index[on_path] = retrive_index[on_path].to(accept_index.dtype)
+    predicts[retrive_index[on_path]] = target_predict[on_path].to(predicts.dtype)
