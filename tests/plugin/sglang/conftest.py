@@ -5,21 +5,13 @@ import os
 
 import pytest
 
-from tests.rigs.server import LOOPBACK, model_path
+from tests.rigs.server import LOOPBACK
 from tests.rigs.sglang import CPU_ENV, NGRAM, SGLang
 
 # SGLang reads these when it is imported.
 os.environ.update(LOOPBACK | CPU_ENV)
 
 from tests.plugin.sglang.prompts import CONTEXT_LENGTH, SHARED, STARTUP_DOCUMENT, STEADY
-
-
-@pytest.fixture(scope="session")
-def encode():
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(f"{model_path()}/tokenizer.json")
-    return lambda text: tokenizer.encode(text).ids
 
 
 @pytest.fixture(scope="session")

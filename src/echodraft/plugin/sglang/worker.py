@@ -32,13 +32,17 @@ logger = logging.getLogger("echodraft")
 class EchodraftWorker(NGRAMWorker):
     """Drafts and sets the width. The stock worker still verifies, accepts and commits."""
 
+    draft_token_num: int  # the stock step reads the width from here
+    _ladder: Ladder
+    _timer: StepTimer
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._flags = read_flags()
         self._max_width: int = self.draft_token_num
-        self._backend_name, self._backend = verify_backend(
-            *attention_backends(), get_spec().speculative_attention_mode
-        )
+        prefill, decode = attention_backends()
+        mode = get_spec().speculative_attention_mode
+        self._backend_name, self._backend = verify_backend(prefill, decode, mode)
         self._config = DraftConfig(
             max_draft_tokens=self._max_width - 1,
             shape="tree" if self.topk > 1 and self._backend.trees != "never" else "chain",
