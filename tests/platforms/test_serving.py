@@ -8,6 +8,7 @@ import pytest
 
 from tests.plugin.sglang.prompts import (
     EDIT,
+    PROSE,
     SHARED,
     STEADY,
     assert_lossless,
@@ -29,20 +30,20 @@ def ngram(*arguments, env=None):
 
 @pytest.fixture(scope="module")
 def server():
-    with ngram() as server:
+    with ngram(env=STEADY) as server:
         yield server
 
 
 def assert_serves(server, plain, encode, *, overlapped):
     assert_lossless(server, plain)
-    # An accepted run crosses from the first page into the second.
-    prompt = (encode(" north east south west up down") * 30)[:122]
+    # The copy begins just before slot 256, so an accepted run crosses into the third page.
+    prompt = (encode(PROSE) * 3 + encode(EDIT))[-252:]
     server.flush()
     with server.recording() as steps:
-        answer = server.generate(prompt, 24)
-    assert answer["output_ids"] == plain.generate(prompt, 24)["output_ids"]
+        answer = server.generate(prompt, 16)
+    assert answer["output_ids"] == plain.generate(prompt, 16)["output_ids"]
     starts = [step["last_position"] - step["width"] + 1 for step in steps]
-    assert any(start < 127 and end > 129 for start, end in pairwise(starts))
+    assert any(start < 256 < end for start, end in pairwise(starts))
 
     steps = server.records("verify")
     assert any(step["overlapped"] for step in steps) == overlapped

@@ -16,7 +16,9 @@ MAX_SCORE = 4
 def _reference():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(model_path(), dtype=torch.float32)
+    # Where it finds an NPU, the default attention counts on the vendor's way with masks.
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(model_path(), **options)
     return AutoTokenizer.from_pretrained(model_path()), model
 
 

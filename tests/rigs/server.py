@@ -58,6 +58,10 @@ class StartupError(RuntimeError):
     """The server did not come up. The message is its log."""
 
 
+class RefusalError(RuntimeError):
+    """The server answered with an HTTP error. The message has its status and body."""
+
+
 class Server:
     """A context manager around `command`, which must take `--host` and `--port`."""
 
@@ -100,13 +104,13 @@ class Server:
         return self._opener.open(request, timeout=START_SECONDS)
 
     def call(self, path, body=None):
-        """The response's JSON, or its text. HTTP errors are raised as they are."""
+        """The response's JSON, or its text."""
         try:
             with self.open(path, body) as response:
                 text = response.read().decode()
                 is_json = response.headers.get_content_type() == "application/json"
-        except urllib.error.HTTPError:
-            raise
+        except urllib.error.HTTPError as error:
+            raise RefusalError(f"{error.code}: {error.read().decode()}") from None
         except OSError as error:
             raise RuntimeError(f"no answer from the server:\n{self.log[-6000:]}") from error
         return json.loads(text) if is_json else text

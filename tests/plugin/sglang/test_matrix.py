@@ -76,7 +76,7 @@ def test_retracted_requests_resume(plain, features):
     assert sum(answer["meta_info"]["num_retractions"] for answer in answers) > 0
 
 
-def test_two_ranks_draft_and_trim_alike_while_a_corpus_loads(plain):
+def test_two_ranks_draft_trim_and_sample_alike_while_a_corpus_loads(plain):
     arguments = "--tp-size", 2
     with (
         ngram(*arguments, env=MEASURED, features=("overlap", "uneven_ranks")) as server,
@@ -89,6 +89,7 @@ def test_two_ranks_draft_and_trim_alike_while_a_corpus_loads(plain):
         assert server.call("/add_external_corpus", {"documents": [PROSE + text["text"]]})["success"]
         assert running.result()["output_ids"] == text["output_ids"]
         assert running.result()["meta_info"]["spec_accept_length"] > 1.5
+        server.generate([COUNTING, EDIT], 12, {"temperature": 1, "sampling_seed": 3})
         server.flush()
         steps = server.records("verify")
     first, second = ([{**s, "rank": None} for s in steps if s["rank"] == rank] for rank in (0, 1))

@@ -1,10 +1,9 @@
 """What the shared server remembers, for whom, and its external corpora."""
 
-import urllib.error
-
 import pytest
 
 from tests.plugin.sglang.prompts import PROSE, drafted
+from tests.rigs.server import RefusalError
 
 SECRET = " zebra quartz ninety violin harbor maple"
 LEAD = "The password is"
@@ -78,8 +77,7 @@ def test_a_refused_corpus_names_the_cause_and_changes_nothing(server):
         ("second", " word" * 1200, "max-tokens 2000"),
         ("third", "", "is empty"),
     ]:
-        with pytest.raises(urllib.error.HTTPError) as refusal:
+        with pytest.raises(RefusalError, match=cause):
             add_corpus(server, corpus_id, text)
-        assert cause in refusal.value.read().decode()
     assert corpora(server) == before
     server.call("/remove_external_corpus", {"corpus_id": "first"})

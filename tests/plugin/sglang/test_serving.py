@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -82,14 +83,15 @@ def test_streaming_gives_the_same_tokens(server, plain):
 
 
 def test_a_stop_string_inside_an_accepted_run(server, plain):
-    stop = {"stop": ["quantity, price"]}
-    with server.recording() as steps:
-        answer = server.generate(EDIT, TOKENS, stop)
-    expected = plain.generate(EDIT, TOKENS, stop)
-    assert (answer["text"], answer["output_ids"]) == (expected["text"], expected["output_ids"])
-    assert answer["meta_info"]["finish_reason"]["matched"] == "quantity, price"
-    beyond = reference(plain)[0][len(answer["output_ids"]) - 1 :][:2]
-    assert any(set(beyond) <= set(step["drafts"][0]) for step in steps)
+    accepted_past_the_stop = []
+    for stop in "quantity, price", "rstrip", ".split":
+        answer, expected = (s.generate(EDIT, TOKENS, {"stop": [stop]}) for s in (server, plain))
+        assert (answer["text"], answer["output_ids"]) == (expected["text"], expected["output_ids"])
+        info = answer["meta_info"]
+        assert info["finish_reason"]["matched"] == stop
+        committed = 1 + info["spec_verify_ct"] + info["spec_num_correct_drafts"]
+        accepted_past_the_stop.append(committed > len(answer["output_ids"]))
+    assert any(accepted_past_the_stop)
 
 
 def test_logprobs_match_plain_decoding(server, plain):
@@ -160,6 +162,7 @@ def test_an_abort_frees_its_id_and_disturbs_no_one(server, plain):
                 server.call("/abort_request", {"rid": "reused"})
     assert event["meta_info"]["finish_reason"]["type"] == "abort"
     assert bystander.result()["output_ids"] == reference(plain)[2]
+    time.sleep(2.5)  # two seconds after a stream ends, SGLang aborts whatever has its id
     again = server.generate(EDIT, TOKENS, rid="reused")
     assert again["output_ids"] == reference(plain)[0]
     assert again["meta_info"]["spec_accept_length"] > 4

@@ -101,6 +101,8 @@ def test_a_fixed_width_always_has_a_reason(configure):
     assert "LoRA" in fixed_width_reason(runner, backend("triton"))
     runner.lora_manager = None
     assert fixed_width_reason(runner, backend("triton")) is None
+    configure(disaggregation_mode="prefill")
+    assert "prefill server" in fixed_width_reason(runner, backend("triton"))
     configure(enable_deterministic_inference=True)
     assert fixed_width_reason(runner, backend("triton")) == "deterministic mode"
 

@@ -67,6 +67,13 @@ SAMPLING_HOOKS = (
         retired_by="a portable verify for sampled requests",
     ),
     Hook(
+        target="sglang.srt.managers.scheduler.Scheduler._handle_generate_request",
+        replacement=f"{_OURS}.sampling:admit_min_p",
+        reason="SGLang refuses min_p under speculation",
+        flag="ECHODRAFT_SAMPLING",
+        retired_by="a portable verify for sampled requests",
+    ),
+    Hook(
         target="sglang.srt.sampling.sampling_params_pool._any_row_with_seed",
         replacement=f"{_OURS}.sampling:any_row_with_seed",
         reason="SGLang ignores requests' seeds under speculation",

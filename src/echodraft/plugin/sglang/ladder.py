@@ -12,7 +12,7 @@ from typing import Any
 
 from sglang.srt.model_executor.cpu_graph_runner import CPUGraphRunner
 from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
-from sglang.srt.runtime_context import get_exec, get_spec
+from sglang.srt.runtime_context import get_disagg, get_exec, get_spec
 from sglang.srt.utils import get_available_gpu_memory
 
 from echodraft.plugin.sglang.backends import AttentionBackend
@@ -23,6 +23,8 @@ def fixed_width_reason(model_runner: Any, backend: AttentionBackend) -> str | No
     runner = model_runner.decode_cuda_graph_runner
     if get_exec().deterministic.enable_deterministic_inference:
         return "deterministic mode"
+    if get_disagg().disaggregation_mode == "prefill":
+        return "a prefill server verifies nothing"
     if get_exec().overlap.enable_two_batch_overlap:
         return "the two-batch-overlap backend cannot be swapped"
     if isinstance(runner, CPUGraphRunner):
@@ -45,6 +47,7 @@ class Ladder:
     def __init__(self, model_runner: Any, widths: Sequence[int]) -> None:
         self._model_runner = model_runner
         self._widest_runner = model_runner.decode_cuda_graph_runner
+        self._role = get_disagg().disaggregation_mode
         self.widths = tuple(widths)
         self.captured = isinstance(self._widest_runner, DecodeCudaGraphRunner)
         self.memory_gb = self.seconds = 0.0
@@ -54,8 +57,9 @@ class Ladder:
 
     @property
     def is_stale(self) -> bool:
-        """Whether the engine has captured its graphs anew, as it may after a weight update."""
-        return self._model_runner.decode_cuda_graph_runner is not self._widest_runner
+        """Whether a weight update has replaced the engine's graphs, or its role has changed."""
+        recaptured = self._model_runner.decode_cuda_graph_runner is not self._widest_runner
+        return recaptured or get_disagg().disaggregation_mode != self._role
 
     @contextmanager
     def use(self, width: int) -> Iterator[None]:
@@ -86,13 +90,9 @@ class Ladder:
             with get_spec().override(**settings):
                 rung.attn_backend = self._new_attn_backend()
             if self.captured:
+                # As at start-up, a runner takes its backend and its width from the engine.
                 with self.use(width):
-                    rung.graph_runner = type(self._widest_runner)(
-                        runner,
-                        attn_backend=rung.attn_backend,
-                        speculative_num_steps=width - 1,
-                        speculative_num_draft_tokens=width,
-                    )
+                    rung.graph_runner = type(self._widest_runner)(runner)
         self.seconds = time.perf_counter() - began
         self.memory_gb = free_gb - get_available_gpu_memory(runner.device, runner.gpu_id)
 

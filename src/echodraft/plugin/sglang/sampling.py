@@ -80,6 +80,15 @@ def accept_draft_tree(
     )
 
 
+def admit_min_p(original: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    """Around the admission of a request, which asks `is_some` only in order to refuse min-p."""
+    scheduler.spec_algorithm.is_some = lambda: False
+    try:
+        original(scheduler, *args, **kwargs)
+    finally:
+        del scheduler.spec_algorithm.is_some
+
+
 def any_row_with_seed(_original: object, has_seed: Any, top_ks: Any) -> bool:
     """In place of the check by which SGLang drops requests' seeds under speculation."""
     return bool((has_seed & (top_ks > 1)).any())

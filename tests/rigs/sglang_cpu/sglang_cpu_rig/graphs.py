@@ -17,6 +17,7 @@ from sglang_cpu_rig.attention import BACKEND, stage_mask
 from sglang_cpu_rig.recorder import record
 
 RUNNER = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"
+WEIGHT_UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 MODEL_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 
 
@@ -62,6 +63,12 @@ def capture(_result, model_runner, *_, **__):
 @plugin_hook(f"{MODEL_RUNNER}.recapture_decode_cuda_graph", HookType.REPLACE)
 def recapture(model_runner):
     model_runner.decode_cuda_graph_runner = DecodeCudaGraphRunner(model_runner)
+
+
+@plugin_hook(f"{WEIGHT_UPDATER}.update_weights_from_disk", HookType.AFTER)
+def recapture_as_on_a_gpu(_result, updater, *_, recapture_cuda_graph=False, **__):
+    if recapture_cuda_graph:
+        updater.recapture_cuda_graph()
 
 
 for target, stand_in in {

@@ -1,4 +1,4 @@
-"""Ranks that disagree: the second has an erratic clock, and is slow to load a corpus."""
+"""Ranks that disagree: the second has an erratic clock, draws other tokens, and loads slowly."""
 
 import random
 import time
@@ -12,8 +12,9 @@ from sglang.srt.runtime_context import get_parallel
 def upset_second_rank(_result, scheduler):
     if get_parallel().tp_rank == 0:
         return
-    from echodraft.plugin.sglang import timing
+    from echodraft.plugin.sglang import sampling, timing
 
+    sampling.draw = lambda probs, _noise: probs.argmin(dim=-1)
     jumps = random.Random(0)
     timing.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() + jumps.random())
     load = scheduler.draft_worker.add_external_corpus
