@@ -36,8 +36,8 @@ def server():
 
 def assert_serves(server, plain, encode, *, overlapped):
     assert_lossless(server, plain)
-    # The copy begins just before slot 256, so an accepted run crosses into the third page.
-    prompt = (encode(PROSE) * 3 + encode(EDIT))[-252:]
+    # A copy is under way at slot 256, so an accepted run crosses into the third page.
+    prompt = encode(3 * PROSE + EDIT + " line in lines:\n        sku, quantity, price")[-254:]
     server.flush()
     with server.recording() as steps:
         answer = server.generate(prompt, 16)

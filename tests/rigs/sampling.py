@@ -1,8 +1,9 @@
 """A statistical test of whether a server's samples follow the model."""
 
-import functools
-
-import torch
+import json
+import os
+import subprocess
+import sys
 
 from tests.rigs.server import model_path
 
@@ -12,17 +13,6 @@ COIN_FLIPS = "Coin flips: heads tails tails heads tails heads heads tails heads 
 MAX_SCORE = 4
 
 
-@functools.cache
-def _reference():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    # Where it finds an NPU, the default attention counts on the vendor's way with masks.
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    model = AutoModelForCausalLM.from_pretrained(model_path(), **options)
-    return AutoTokenizer.from_pretrained(model_path()), model
-
-
-@torch.inference_mode()
 def worst_score(outputs, temperature, top_k):
     """How far, in standard deviations, outputs for COIN_FLIPS stray from the model.
 
@@ -30,8 +20,19 @@ def worst_score(outputs, temperature, top_k):
     comes from prefill and is left out. Counted are: each of the three likeliest tokens, any other,
     a repeat of the token one or two back, and the prompt's last token.
     """
-    tokenizer, model = _reference()
-    prompt = tokenizer(COIN_FLIPS).input_ids
+    # In a process of its own, so that no rig of this one reaches the reference.
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    command = [sys.executable, "-m", __name__, json.dumps([outputs, temperature, top_k])]
+    return float(subprocess.check_output(command, env=clean))
+
+
+def _worst_score(outputs, temperature, top_k):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(model_path(), dtype=torch.float32)
+    model.requires_grad_(False)
+    prompt = AutoTokenizer.from_pretrained(model_path())(COIN_FLIPS).input_ids
     texts = torch.tensor([prompt + output for output in outputs])
     first = len(prompt) + 1
     logits = model(texts, logits_to_keep=texts.shape[1] - len(prompt)).logits[:, :-1]
@@ -47,3 +48,7 @@ def worst_score(outputs, temperature, top_k):
         expected, happened = (chances * event).sum(dim=-1), (sampled & event).sum()
         scores.append((happened - expected.sum()).abs() / (expected * (1 - expected)).sum().sqrt())
     return float(max(scores))
+
+
+if __name__ == "__main__":
+    print(_worst_score(*json.loads(sys.argv[1])))

@@ -4,6 +4,7 @@ import functools
 import json
 
 from tests.rigs.demo import prompt
+from tests.rigs.sampling import COIN_FLIPS, MAX_SCORE, worst_score
 
 SHARED = ("--sleep-on-idle",)
 # With a fixed token cost, the widths do not depend on how busy the machine is.
@@ -55,8 +56,6 @@ def start_line(server):
 
 def sampling_score(server, requests=32, tokens=9, temperature=1.2, top_k=6):
     """`worst_score` of seeded samples, and how many of their drafts were accepted and rejected."""
-    from tests.rigs.sampling import COIN_FLIPS, worst_score
-
     shared = {
         "temperature": temperature,
         "top_k": top_k,
@@ -73,8 +72,6 @@ def sampling_score(server, requests=32, tokens=9, temperature=1.2, top_k=6):
 
 
 def assert_samples_follow_the_model(server):
-    from tests.rigs.sampling import MAX_SCORE
-
     score, accepted, rejected = sampling_score(server)
     assert min(accepted, rejected) > 20
     assert score < MAX_SCORE

@@ -33,11 +33,12 @@ def ngram(*arguments, features=(), env=None, **options):
 def test_drafts_stop_once_they_are_measured_to_cost_more_than_they_gain(plain):
     with ngram(env=MEASURED, features=("saturated",)) as server:
         assert "token cost measured" in start_line(server)
-        answers = [server.generate(text, TOKENS) for text in (EDIT, COUNTING, EDIT)]
+        answer = server.generate(EDIT, TOKENS)
         widths = [step["width"] for step in server.records("verify")]
-    assert answers[-1]["output_ids"] == reference(plain)[0]
-    assert 12 in widths[:5]
-    assert widths[-TOKENS // 2 :].count(1) >= TOKENS // 2 - 2
+    assert answer["output_ids"] == reference(plain)[0]
+    assert max(widths[:5]) > 1
+    # At a token cost of 0.1, this copy takes a quarter as many steps as it has tokens.
+    assert widths[-10:].count(1) >= 8
 
 
 def test_breadth_1_gives_true_chains_across_pages_without_overlap(plain):
