@@ -8,6 +8,8 @@ UV := $(VENVS)/uv/bin/uv
 DEV := $(VENVS)/dev/bin
 SGLANG := $(VENVS)/sglang/bin
 SGLANG_RIG := tests/rigs/sglang_cpu
+VLLM := $(VENVS)/vllm/bin
+VLLM_RIG := tests/rigs/vllm_cpu
 
 # Tests that import an engine run in that engine's environment, the rest in `dev`.
 SGLANG_TESTS := tests/plugin/sglang
@@ -45,7 +47,7 @@ format: $(VENVS)/dev/.ready  ## Format the code and apply ruff's fixes
 	$(DEV)/ruff format
 
 lock: $(UV)  ## Pin each environment anew from its requirements.in
-	for folder in tests $(SGLANG_RIG); do \
+	for folder in tests $(SGLANG_RIG) $(VLLM_RIG); do \
 		$(UV) pip compile -q --python $(PYTHON) --no-annotate --custom-compile-command "make lock" \
 			pyproject.toml $$folder/requirements.in -o $$folder/requirements.txt || exit; \
 	done
@@ -69,3 +71,6 @@ $(VENVS)/dev/.ready: pyproject.toml tests/requirements.txt | $(UV)
 
 $(VENVS)/sglang/.ready: pyproject.toml $(SGLANG_RIG)/pyproject.toml $(SGLANG_RIG)/requirements.txt | $(UV)
 	$(call install,-r $(SGLANG_RIG)/requirements.txt -e $(SGLANG_RIG) sglang==1.0.1)
+
+$(VENVS)/vllm/.ready: pyproject.toml $(VLLM_RIG)/pyproject.toml $(VLLM_RIG)/requirements.txt | $(UV)
+	$(call install,-r $(VLLM_RIG)/requirements.txt -e $(VLLM_RIG) vllm==0.35.0)

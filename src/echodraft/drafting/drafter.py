@@ -1,10 +1,32 @@
 """The drafter's public face."""
 
 from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING
 
 from echodraft.drafting.config import MAX_TOKEN_COST, DraftConfig, check_integer, check_number
 from echodraft.drafting.draft import Draft
 from echodraft.drafting.tokens import TokenIds
+
+if TYPE_CHECKING:
+    from echodraft.drafting.device.backend import TritonBackend
+    from echodraft.drafting.host.backend import HostBackend
+
+
+def _make_backend(name: str, config: DraftConfig) -> "HostBackend | TritonBackend":
+    """Backends are imported here, so that `import echodraft` loads no compiler."""
+    if name == "host":
+        from echodraft.drafting.host.backend import HostBackend
+
+        return HostBackend(config)
+    if name != "triton":
+        raise ValueError(f"backend must be 'host' or 'triton', got {name!r}")
+    if config.shape != "chain":
+        raise ValueError("the 'triton' backend drafts only chains: use 'host' for a tree")
+    try:
+        from echodraft.drafting.device.backend import TritonBackend
+    except ModuleNotFoundError as error:
+        raise ValueError(f"the 'triton' backend needs {error.name}: install it") from error
+    return TritonBackend(config)
 
 
 class Drafter:
@@ -15,19 +37,15 @@ class Drafter:
 
     Args:
         config: The settings. By default, `DraftConfig()`.
-        backend: Where drafts are computed: "host" is the CPU.
+        backend: Where drafts are computed: "host" is the CPU, and "triton" the current
+            accelerator. Both give the same drafts, but "triton" drafts only chains.
     """
 
     def __init__(self, config: DraftConfig | None = None, backend: str = "host") -> None:
         if config is not None and not isinstance(config, DraftConfig):
             raise ValueError(f"config must be a DraftConfig, got {config!r}")
-        if backend != "host":
-            raise ValueError(f"backend must be 'host', got {backend!r}")
-        # Imported here, so that `import echodraft` does not load numba.
-        from echodraft.drafting.host.backend import HostBackend
-
         self._config = config or DraftConfig()
-        self._backend = HostBackend(self._config)
+        self._backend = _make_backend(backend, self._config)
 
     @property
     def config(self) -> DraftConfig:

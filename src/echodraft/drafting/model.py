@@ -4,12 +4,15 @@ Everything here is integer, so that all ranks and all backends agree bit for bit
 prior is tied to the feature list: after changing it, run `benchmarks/fit_prior.py`.
 """
 
+import hashlib
 import math
 
 import numpy as np
 
 # Own history. A step keeps LANES earlier positions, which then vote on each draft token.
 WINDOW = 32  # tokens compared behind each position
+RECENT_TOKENS = 8  # the last of them, which count twice towards a similarity
+PADDING_TOKEN = 1 - (1 << 31)  # before a request's first: no likely id, nor a document's end
 LANES = 32
 RANKED_LANES = 30  # the best matches of the current suffix
 ALIGNED_LANE = 30  # the last long copy, carried on as if the tokens since were substitutions
@@ -33,6 +36,7 @@ IDENTITY_MASK = (1 << COUNT_SHIFT) - 1
 MAX_COUNT = (1 << 15) - 1
 HALF_LIFE = 1 << 17  # tokens after which every count has been halved
 ROUND_TOKENS = 32  # tokens of one request that enter the memory together
+HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
 
 MAX_CANDIDATES = 96  # LANES + NUM_ORDERS * WAYS, in whole vectors of 32
 
@@ -55,12 +59,15 @@ RATE_TABLE = np.array(
     ],
     np.int32,
 )
+# Smaller gradients, which most candidates have, change little and would take most of the time.
+MIN_GRADIENT = PROBABILITY_ONE // 256
 MAX_WEIGHT = 8 * LOGIT_ONE
 TOKEN_WEIGHT_BITS = 17  # log2 of the weights that are hashed from a scope and a token
 DECAY_SHIFT = 4  # a decay pulls a weight 1/16 of the way back to the prior
 FEATURE_DECAY_TOKENS = 1 << 10
 TOKEN_DECAY_TOKENS = 1 << 14
 SPEEDUP_STEPS = 1 << 10  # steps over which the cut-off averages the speed-up
+PLAIN_STEPS = 8  # counted into that average, so that the first real steps cannot swing it
 
 # BUCKETS[x] is 0, 1, 2, 3, then two buckets an octave: 4-5, 6-7, 8-11, 12-15, ..., 64 and up.
 BUCKETS = np.array(
@@ -72,6 +79,17 @@ NUM_SHARES = 9  # eighths, both ends included
 NUM_DISTANCES = 16  # octaves
 
 _sizes: list[int] = []
+
+
+def memory_rows(memory_mb: float) -> int:
+    """The rows in a shared memory of this size. Each is its slots and one overflow count."""
+    return math.ceil(memory_mb * (1 << 20) / (WAYS * 8 + 4))
+
+
+def scope_seed(scope: str) -> int:
+    """The signed 64-bit seed of every hash of a scope's text."""
+    digest = hashlib.blake2b(scope.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 def _feature(*shape: int) -> int:

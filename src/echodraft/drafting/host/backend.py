@@ -1,7 +1,5 @@
 """The host backend: it owns each request's tokens and calls the compiled steps."""
 
-import hashlib
-import math
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -19,10 +17,7 @@ from echodraft.drafting.host.state import PADDING, TOKEN_BYTES, State, aligned_z
 from echodraft.drafting.prior import load_prior
 from echodraft.drafting.tokens import TokenIds, append_tokens
 
-_ROW_BYTES = m.WAYS * 8 + 4  # its slots and one overflow count
-_MAX_RETIRED_BYTES = 4 << 20
-# Not an id that a caller is likely to use, and not the one that ends a corpus's document.
-_PADDING = array("i", [np.iinfo(np.int32).min + 1] * PADDING)
+_PADDING = array("i", [m.PADDING_TOKEN] * PADDING)
 
 
 class HostBackend:
@@ -45,7 +40,7 @@ class HostBackend:
         self._corpora: tuple[Corpus, ...] = ()
         self._corpus_table = np.empty((0, 3), np.int64)
 
-        rows = math.ceil(config.memory_mb * (1 << 20) / _ROW_BYTES)
+        rows = m.memory_rows(config.memory_mb)
         depth = config.max_draft_tokens
         self.state = State(
             requests=np.zeros(0, layout.REQUEST),
@@ -80,9 +75,7 @@ class HostBackend:
             self._add_slots()
         slot = self._slots[request_id] = self._free_slots.pop()
         self._histories[slot] = history
-        digest = hashlib.blake2b(scope.encode(errors="surrogatepass"), digest_size=8).digest()
-        seed = int.from_bytes(digest, "little", signed=True)
-        open_request(self.state.requests, slot, *self._locate(slot), seed)
+        open_request(self.state.requests, slot, *self._locate(slot), m.scope_seed(scope))
 
     def extend(self, request_id: Hashable, token_ids: TokenIds) -> None:
         slot = self._slot(request_id)
@@ -97,8 +90,8 @@ class HostBackend:
             self._release(slot)
             return
         self._retired.append(slot)
-        self._retired_bytes += len(self._histories[slot]) * TOKEN_BYTES + layout.REQUEST.itemsize
-        if self._retired_bytes > _MAX_RETIRED_BYTES:
+        self._retired_bytes += layout.request_bytes(len(self._histories[slot]) - PADDING)
+        if self._retired_bytes > layout.MAX_RETIRED_BYTES:
             self._settle()
 
     def propose(

@@ -16,9 +16,9 @@ from echodraft.drafting.host.votes import gather_votes, lanes_for
 def _cutoff(state: State, token_cost: int) -> int:
     """The chance at which a token gains as much as its cost would have: cost x recent speed-up."""
     clocks = state.clocks[0]
-    # A few plain steps are counted in, so that the first real ones cannot swing the average.
-    time = (clocks.recent_steps + 8 << m.PROBABILITY_BITS) + token_cost * clocks.recent_drafted
-    return (token_cost * (clocks.recent_tokens + 8) << m.PROBABILITY_BITS) // time
+    steps, tokens = clocks.recent_steps + m.PLAIN_STEPS, clocks.recent_tokens + m.PLAIN_STEPS
+    time = (steps << m.PROBABILITY_BITS) + token_cost * clocks.recent_drafted
+    return (token_cost * tokens << m.PROBABILITY_BITS) // time
 
 
 @helper

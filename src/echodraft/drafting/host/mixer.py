@@ -12,8 +12,6 @@ from echodraft.drafting.host.state import State
 
 _ROW_BYTES = 2 * m.HIDDEN
 _WEIGHT, _GRADIENT, _SQUARES, _TOUCHED = range(4)
-# Smaller gradients, which most candidates have, change little and would take most of the time.
-_MIN_GRADIENT = m.PROBABILITY_ONE // 256
 
 
 @helper
@@ -80,13 +78,13 @@ def add_gradients(state: State, token: int) -> None:
         gradient -= ballot.probabilities[candidate]
         total += gradient
         ballot.logits[candidate] = gradient
-        if abs(gradient) >= _MIN_GRADIENT:
+        if abs(gradient) >= m.MIN_GRADIENT:
             _add_gradient(state, ballot.token_weights[candidate, 0], gradient)
             _add_gradient(state, ballot.token_weights[candidate, 1], gradient)
     _add_gradient(state, ballot.position_weight, total)
     for vote in range(ballot.num_votes):
         gradient = ballot.logits[ballot.vote_candidates[vote]]
-        if abs(gradient) >= _MIN_GRADIENT:
+        if abs(gradient) >= m.MIN_GRADIENT:
             _add_gradient(state, ballot.vote_features[vote], gradient)
 
 

@@ -24,7 +24,8 @@ _FAR = (1 << 31) - 1
 def _resemblance(left: int, right: int) -> tuple[int, int]:
     """Compare the windows that end at two addresses: the match length, and the equal tokens."""
     equal = compare_tokens(left - _WINDOW_BYTES, right - _WINDOW_BYTES)
-    return m.WINDOW - bit_length(equal ^ _ALL), bit_count(equal) + bit_count(equal >> 24)
+    recent = equal >> m.WINDOW - m.RECENT_TOKENS
+    return m.WINDOW - bit_length(equal ^ _ALL), bit_count(equal) + bit_count(recent)
 
 
 @helper
@@ -153,7 +154,7 @@ def scan(state: State, slot: int, corpora: NDArray[np.int64]) -> None:
         start = source = ballot.sources[lane]
         length, similarity = _resemblance(source, end)
         request.match_length[lane] = length
-        request.similarity[lane] = max(similarity - length - min(length, 8), 0)
+        request.similarity[lane] = max(similarity - length - min(length, m.RECENT_TOKENS), 0)
         if request.address <= source < end:
             request.distance[lane] = (end - source) // TOKEN_BYTES
         else:

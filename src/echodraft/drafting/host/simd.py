@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from echodraft.drafting.model import HIDDEN, WINDOW
+from echodraft.drafting.model import HASH_MULTIPLIER, HIDDEN, WINDOW
 
 _I1, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
 _TOKENS = ir.VectorType(_I32, WINDOW)
@@ -127,5 +127,5 @@ def lowest_bit(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 @_operation
 def mix(builder: ir.IRBuilder, key: ir.Value, value: ir.Value) -> ir.Value:
     """Fold `value` into a 64-bit hash. It wraps, which numba's arithmetic does not promise."""
-    product = builder.mul(builder.xor(key, value), _I64(0x9E3779B97F4A7C15 - (1 << 64)))
+    product = builder.mul(builder.xor(key, value), _I64(HASH_MULTIPLIER))
     return builder.xor(product, builder.lshr(product, _I64(32)))

@@ -11,6 +11,8 @@ TOKEN_BYTES = 4
 # Vector loads run up to two windows behind a position, so token arrays begin with padding.
 PADDING = 2 * m.WINDOW
 NO_TOKEN = -1
+# Finished requests wait for the next step with their last commit, unless they hold more than this.
+MAX_RETIRED_BYTES = 4 << 20
 
 # One element of a structured array, as compiled code sees it.
 Record = Any
@@ -101,6 +103,11 @@ class State(NamedTuple):
     nodes: NDArray[np.void]  # [(K + 1) * (MAX_CANDIDATES + 1)] of NODE
     path: NDArray[np.int32]  # [WINDOW + K]: the last tokens, then a path through the draft
     vocab_size: int
+
+
+def request_bytes(length: int) -> int:
+    """The room that a request of `length` tokens takes."""
+    return (PADDING + length) * TOKEN_BYTES + REQUEST.itemsize
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:

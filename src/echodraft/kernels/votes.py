@@ -1,0 +1,183 @@
+"""Fill a ballot: the candidates for one position, each with the features of its votes."""
+
+import triton
+import triton.language as tl
+
+from echodraft.drafting import model as m
+from echodraft.kernels import state as s
+from echodraft.kernels.integers import bit_length, bucket, mix, octave, seen_index
+from echodraft.kernels.memory import context_keys, fingerprint_of, overflow_index, row_of
+
+
+@triton.jit
+def continuations(tokens, scanned, distance, depth):
+    """What each lane's match goes on with. A copy runs on into the draft, which repeats it."""
+    position = scanned - distance + depth % tl.maximum(distance, 1)
+    return tl.load(tokens + position, mask=distance > 0, other=-1)
+
+
+@triton.jit
+def _share(part, whole):
+    return part * (m.NUM_SHARES - 1) // tl.maximum(whole, 1)
+
+
+@triton.jit
+def _distance_feature(distance, output_length):
+    return tl.where(distance <= output_length, m.NUM_DISTANCES, 0) + octave(distance)
+
+
+@triton.jit
+def _number_candidates(token, valid):
+    """Number the distinct valid tokens from 0. Returns each one's number, and how many."""
+    index = tl.arange(0, token.shape[0])
+    same = (token[:, None] == token[None, :]) & valid[None, :]
+    first = tl.min(tl.where(same, index[None, :], token.shape[0]), 1)
+    opens = first == index
+    number = tl.sum((opens[None, :] & (index[None, :] < first[:, None])).to(tl.int32), 1)
+    return number, tl.sum(opens.to(tl.int32))
+
+
+@triton.jit
+def _history_votes(state, ballot, lanes, line, token, valid, alive, depth, output_length):
+    """The votes of the ranked lanes. Of those that agree, the first casts them."""
+    lane = tl.arange(0, m.LANES)
+    distance = tl.load(lanes + s.DISTANCE)
+    match_length = tl.load(lanes + s.MATCH_LENGTH)
+    similarity = bucket(state, tl.load(lanes + s.SIMILARITY))
+    live = alive & (lane < m.RANKED_LANES)
+    leads = lane == tl.min(tl.where(live, lane, m.LANES))
+    best = live & (match_length == tl.max(tl.where(leads, match_length, 0)))
+    num_live, num_best = tl.sum(live.to(tl.int32)), tl.sum(best.to(tl.int32))
+    length = bucket(state, match_length + depth)
+    position = ballot + s.POSITION_LINE
+    tl.store(position + 3, m.F_BEST_MATCH + tl.max(tl.where(leads, length, 0)))
+    tl.store(position + 4, m.F_LIVE_MATCHES + bucket(state, num_live))
+    tl.store(position + 5, m.F_BEST_MATCHES + bucket(state, num_best))
+    tl.store(position + 6, m.F_BEST_SIMILARITY + tl.max(tl.where(leads, similarity, 0)))
+
+    voters = (token[:, None] == token[None, :]) & live[None, :]
+    casts = valid & (tl.min(tl.where(voters, lane[None, :], m.LANES), 1) == lane)
+    votes = tl.sum(voters.to(tl.int32), 1)
+    best_votes = tl.sum((voters & best[None, :]).to(tl.int32), 1)
+    nearest = tl.min(tl.where(voters, distance[None, :], distance[:, None]), 1)
+    rank = tl.where(leads, 0, tl.where(best_votes > 0, 1, 2))
+    support = bucket(state, votes) * m.NUM_SHARES + _share(votes, num_live)
+    line += s.HISTORY_VOTES
+    tl.store(line, m.F_MATCH_LENGTH + rank * m.NUM_BUCKETS + length, mask=casts)
+    tl.store(line + 1, m.F_MATCH_VOTES + support, mask=casts)
+    tl.store(line + 2, m.F_BEST_VOTES + _share(best_votes, num_best), mask=casts)
+    tl.store(line + 3, m.F_SIMILARITY + similarity, mask=casts)
+    tl.store(line + 4, m.F_DISTANCE + _distance_feature(distance, output_length), mask=casts)
+    feature = m.F_NEAREST + _distance_feature(nearest, output_length)
+    tl.store(line + 5, feature, mask=casts & (votes > 1))
+    return length
+
+
+@triton.jit
+def _copy_votes(state, ballot, request, line, valid, alive, length, scanned):
+    lane = tl.arange(0, m.LANES)
+    copy = lane - m.RANKED_LANES
+    strength = tl.max(tl.where(alive & (copy >= 0), tl.load(request + s.COPY_LENGTH), 0))
+    tl.store(ballot + s.POSITION_LINE + 9, m.F_COPY_STATE + bucket(state, strength))
+    age = bucket(state, scanned - tl.load(request + s.COPY_TARGET))
+    line += s.COPY_VOTES + 2 * copy
+    casts = valid & (copy >= 0)
+    tl.store(line, tl.where(lane == m.ALIGNED_LANE, m.F_ALIGNED, m.F_RESUMED) + length, mask=casts)
+    tl.store(line + 1, m.F_COPY_AGE + copy * m.NUM_BUCKETS + age, mask=casts)
+
+
+@triton.jit
+def _memory_votes(state, ballot, scope, end, position, lane_token, lane_number, from_history):
+    """The votes of each order's successors. Returns the number of candidates with theirs."""
+    entry = tl.arange(0, s.ORDER_TILE * m.WAYS)
+    order = entry // m.WAYS
+    used = order < m.NUM_ORDERS
+    total = tl.zeros_like(entry)
+    spread = tl.zeros_like(entry)
+    count = from_history
+    if state.memory_rows > 0:
+        key = context_keys(state, scope, end, position, order)
+        held = tl.load(state.memory + row_of(state, key) * m.WAYS + entry % m.WAYS)
+        mine = used & (held >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint_of(key))
+        times = (held >> m.COUNT_SHIFT).to(tl.int32)
+        halves = tl.maximum(2 * times, 1)
+        peers = (order[:, None] == order[None, :]) & mine[None, :]
+        spread = tl.sum(peers.to(tl.int32), 1)
+        crowded = spread >= m.WAYS - 2
+        spilled = tl.load(state.overflow + overflow_index(state, key, -1), mask=crowded, other=0)
+        total = tl.sum(tl.where(peers, halves[None, :], 0), 1) + 2 * spilled
+
+        token = (held & m.TOKEN_MASK).to(tl.int32)
+        known = tl.max(tl.where(token[:, None] == lane_token[None, :], lane_number[None, :], -1), 1)
+        fresh, num_fresh = _number_candidates(token, mine & (known < 0))
+        number = tl.where(known < 0, from_history + fresh, known)
+        count += num_fresh
+        tl.store(ballot + s.CANDIDATE_TOKENS + number, token, mask=mine)
+        line = ballot + number * s.COLUMNS + s.MEMORY_VOTES + 2 * order
+        share = bucket(state, halves * 64 // tl.maximum(total, 1))
+        tl.store(line, m.F_ORDER_COUNT + order * m.NUM_BUCKETS + bucket(state, times), mask=mine)
+        tl.store(line + 1, m.F_ORDER_SHARE + order * m.NUM_BUCKETS + share, mask=mine)
+
+    size = bucket(state, total) + tl.minimum(bit_length(total >> 7), 4)
+    features = ballot + s.POSITION_LINE + 10 + 2 * order
+    tl.store(features, m.F_ORDER_TOTAL + order * (m.NUM_BUCKETS + 4) + size, mask=used)
+    tl.store(features + 1, m.F_ORDER_SPREAD + order * (m.WAYS + 1) + spread, mask=used)
+    return count
+
+
+@triton.jit
+def _token_weight(scope, kind, token):
+    index = mix(mix(scope, kind), token) >> 32 & (1 << m.TOKEN_WEIGHT_BITS) - 1
+    return m.NUM_FEATURES + index.to(tl.int32)
+
+
+@triton.jit
+def gather_votes(state, ballot, slot, depth, token, alive, end):
+    """Fill `ballot` for the token `depth` places past a request's last scan.
+
+    `token` [LANES] is what each lane foretells, `alive` [LANES] whether it has been right so far,
+    and `end` points just past a copy of the text up to the position. Returns the number of
+    candidates, their tokens [CANDIDATES], and the index of the position's own weight.
+    """
+    request = state.requests + slot * s.REQUEST_FIELDS
+    scope = tl.load(request + s.SCOPE)
+    hits = tl.load(request + s.HITS)
+    scanned = tl.load(request + s.SCANNED).to(tl.int32)
+    output_length = scanned - tl.load(request + s.PROMPT_LENGTH).to(tl.int32)
+    position = scanned + depth
+
+    # The ballot is how a program's warps hand values to each other, hence the barriers.
+    tl.debug_barrier()
+    tl.store(ballot + tl.arange(0, s.CANDIDATES * s.COLUMNS), s.NO_VOTE)
+    tl.debug_barrier()
+    features = ballot + s.POSITION_LINE
+    tl.store(features, m.F_DEPTH + bucket(state, depth))
+    tl.store(features + 1, m.F_OUTPUT_LENGTH + octave(output_length + depth))
+    tl.store(features + 2, m.F_HISTORY_LENGTH + octave(position))
+    tl.store(features + 7, m.F_LAST_HITS + (hits & 15))
+    tl.store(features + 8, m.F_HIT_COUNT + tl.sum(hits >> tl.arange(0, 32) & 1) // 2)
+
+    valid = alive & (token >= 0) & (token < state.vocab_size)
+    number, from_history = _number_candidates(token, valid)
+    tl.store(ballot + s.CANDIDATE_TOKENS + number, token, mask=valid)
+    line = ballot + number * s.COLUMNS
+    lanes = state.lanes + slot * s.LANE_FIELDS + tl.arange(0, m.LANES)
+    length = _history_votes(state, ballot, lanes, line, token, valid, alive, depth, output_length)
+    _copy_votes(state, ballot, request, line, valid, alive, length, scanned)
+    number = tl.where(valid, number, -1)
+    count = _memory_votes(state, ballot, scope, end, position, token, number, from_history)
+    tl.debug_barrier()
+
+    candidate = tl.arange(0, s.CANDIDATES)
+    real = candidate < count
+    tokens = tl.load(ballot + s.CANDIDATE_TOKENS + candidate, mask=real, other=0)
+    previous = tl.load(end - 1, mask=position > 0, other=m.PADDING_TOKEN)
+    seen = tl.load(state.seen + (slot << m.SEEN_BITS) + seen_index(tokens))
+    gap = tl.where(seen > 0, tl.minimum(scanned - seen + 1, m.SEEN_SPAN), m.SEEN_SPAN)
+    source = (candidate < from_history).to(tl.int32)
+    lines = ballot + candidate * s.COLUMNS
+    tl.store(lines + s.SEEN_VOTE, m.F_SEEN + octave(gap), mask=real)
+    tl.store(lines + s.TOKEN_VOTES, _token_weight(scope, 1 + source, tokens), mask=real)
+    tl.store(lines + s.TOKEN_VOTES + 1, _token_weight(scope, 3 + source, previous), mask=real)
+    tl.debug_barrier()
+    return count, tokens, _token_weight(scope, 0, previous)

@@ -1,0 +1,78 @@
+"""Compile the drafter's real launches for a GPU that is not there, and print what each uses.
+
+Run as `python -m tests.rigs.triton_compile TARGET`, without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from echodraft import DraftConfig
+from echodraft.drafting.device.launcher import Launcher
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def _number(pattern, text):
+    return int(re.search(pattern, text)[1])
+
+
+def resources(kernel):
+    """A thread's registers, and its bytes of stack, which is where spills go."""
+    if "amdgcn" in kernel.asm:
+        text = kernel.asm["amdgcn"]
+        patterns = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+            text = subprocess.check_output(command, text=True)
+        patterns = r"REG:(\d+)", r"STACK:(\d+)"
+    registers, spilled = (_number(pattern, text) for pattern in patterns)
+    return {"kernel": kernel.name, "registers": registers, "spilled": spilled}
+
+
+def compile_launches(target, config):
+    """One entry for each binary that a server's calls need."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    binaries, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        binaries[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    tokens = torch.zeros((64, 4096), dtype=torch.int32)
+    launcher = Launcher(config, tokens, torch.zeros(64, dtype=torch.int32))
+    # Triton specializes on ones, multiples of 16 and wide integers, unless told not to.
+    for size in (1, 3, 16, 40):
+        slots = torch.arange(size)
+        launcher.open(size, size, "scope" * size)
+        launcher.settle(slots, size)
+        launcher.propose(slots, slots.int(), size * 2048, size / 32768, min(size, 8))
+    return [resources(kernel) for kernel in binaries.values()]
+
+
+if __name__ == "__main__":
+    name, *settings = sys.argv[1:]
+    config = DraftConfig(**json.loads(settings[0] if settings else "{}"))
+    print(json.dumps(compile_launches(TARGETS[name], config)))

@@ -1,0 +1,9 @@
+"""Runs vLLM's real scheduler, engine core and GPU model runner on a CPU.
+
+Its Triton kernels run in the interpreter. Streams and events do nothing and there are no graphs,
+so the rig counts tokens truly and times nothing.
+"""
+
+
+def platform_class():
+    return "vllm_cpu_rig.platform.RigPlatform"

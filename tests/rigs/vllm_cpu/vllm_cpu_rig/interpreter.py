@@ -1,0 +1,80 @@
+"""Make Triton's interpreter faster and, for the kernels' own tests, less forgiving."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+from unittest import mock
+
+import numpy as np
+from triton.runtime import interpreter
+
+BUILDER = interpreter.interpreter_builder
+
+
+def speed_up():
+    """Skip work that the interpreter repeats for every call and every sum, to no effect."""
+    # Compiled kernels check for overflow only in debug mode, and the interpreter has none.
+    BUILDER.options = dataclasses.replace(BUILDER.options, sanitize_overflow=False)
+    launch, call = interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
+    patched = set()
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    def call_patching_once(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter.InterpretedFunction.__call__ = call_patching_once
+
+
+def _tensors(values):
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors(value)
+        elif hasattr(value, "data_ptr"):
+            yield value
+
+
+@contextlib.contextmanager
+def strict(seed=0):
+    """Run each launch's programs in a random order, and fail on an access outside its tensors.
+
+    Yields a list that gains the name and grid of every launch.
+    """
+    rng, launches, order, edges = random.Random(seed), [], [], []
+    launch, set_index = interpreter.GridExecutor.__call__, BUILDER.set_grid_idx
+
+    def shuffled_launch(self, *args, **kwargs):
+        launches.append((self.fn.__name__, self.grid))
+        order[:] = itertools.product(*map(range, (*self.grid, 1, 1)[:3]))
+        rng.shuffle(order)
+        spans = sorted({(t.data_ptr(), t.data_ptr() + t.nbytes) for t in _tensors(args)})
+        edges[:] = [np.array(spans, np.uint64).ravel()]
+        return launch(self, *args, **kwargs)
+
+    def checked(name, mask_index):
+        access = getattr(BUILDER, name)
+
+        def check(*args, **kwargs):
+            pointers = next(a for a in args if hasattr(a, "data")).data
+            used = pointers[np.broadcast_to(args[mask_index].data, pointers.shape).astype(bool)]
+            inside = np.searchsorted(edges[0], used, side="right") % 2
+            assert inside.all(), f"{launches[-1][0]} reaches outside its tensors"
+            return access(*args, **kwargs)
+
+        return mock.patch.object(BUILDER, name, check)
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", shuffled_launch),
+        mock.patch.object(BUILDER, "set_grid_idx", lambda *_: set_index(*order.pop())),
+        checked("create_masked_load", 1),
+        checked("create_masked_store", 2),
+        checked("create_atomic_rmw", 3),
+    ):
+        yield launches
