@@ -54,7 +54,7 @@ def _add_gradient(state, index, gradient, mask):
     weight = state.learned + index * s.WEIGHT_FIELDS
     zero = tl.zeros_like(index)
     tl.atomic_add(weight + s.GRADIENT, gradient + zero, mask=mask, sem="relaxed")
-    first = mask & (tl.atomic_xchg(weight + s.TOUCHED, zero + 1, mask=mask, sem="relaxed") == 0)
+    first = mask & (tl.atomic_max(weight + s.TOUCHED, zero + 1, mask=mask, sem="relaxed") == 0)
     place = tl.atomic_add(state.clocks + s.NUM_TOUCHED + zero, 1, mask=first, sem="relaxed")
     tl.store(state.touched + place, index, mask=first)
 

@@ -6,7 +6,10 @@ from packaging.specifiers import SpecifierSet
 
 from echodraft.plugin.hooks import StartupError
 
-SUPPORTED = {"sglang": SpecifierSet(">=1.0.1,<1.1", prereleases=True)}
+SUPPORTED = {
+    "sglang": SpecifierSet(">=1.0.1,<1.1", prereleases=True),
+    "vllm": SpecifierSet(">=0.35.0,<0.36", prereleases=True),
+}
 
 
 def check_engine_version(engine: str) -> None:

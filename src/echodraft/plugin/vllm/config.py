@@ -1,0 +1,54 @@
+"""What `"method": "echodraft"` means to vLLM. Every process of such a server loads this."""
+
+from typing import Any
+
+from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramGPUSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from echodraft.drafting.config import MAX_DRAFT_TOKENS, DraftConfig, check_integer
+from echodraft.flags import read_flags, warn_of_unknown_flags
+from echodraft.plugin.versions import check_engine_version
+from echodraft.plugin.vllm.hooks import ENGINE_HOOKS, install_once
+from echodraft.plugin.vllm.trimming import read_async_trim
+
+
+def _fill_defaults(spec: Any) -> None:
+    if spec.num_speculative_tokens is None:
+        spec.num_speculative_tokens = DraftConfig.max_draft_tokens
+    spec.model = spec.model or NgramGPUSpeculatorConfig.base_method
+
+
+class EchodraftConfig(SpeculatorConfig):
+    # Some models list the methods that they work with, and to them ours is this one.
+    base_method = NgramGPUSpeculatorConfig.base_method
+    speculator_class = "echodraft.plugin.vllm.speculator.EchodraftSpeculator"
+    supported_options = frozenset({"speculator_options"})
+    prefer_dense_token_history = True
+    adaptive_verification_uses_draft_logits = False
+
+    def __init__(self, spec_config: Any) -> None:
+        super().__init__(spec_config)
+        # The engine core and the workers get their configuration ready-made, and never call
+        # `configure`. They all make one of these before they schedule or size a graph.
+        install_once(ENGINE_HOOKS)
+
+    @classmethod
+    def configure(cls, spec: Any) -> None:
+        check_engine_version("vllm")
+        read_flags()
+        warn_of_unknown_flags()
+        read_async_trim(spec.speculator_options)
+        _fill_defaults(spec)
+        check_integer("num_speculative_tokens", spec.num_speculative_tokens, 1, MAX_DRAFT_TOKENS)
+        super().configure(spec)
+
+
+class StockConfig(NgramGPUSpeculatorConfig):
+    """With ECHODRAFT=0: vLLM's own `ngram_gpu` at the same draft length."""
+
+    @classmethod
+    def configure(cls, spec: Any) -> None:
+        _fill_defaults(spec)
+        spec.speculator_options = None
+        spec.enable_adaptive_verification = False  # it has no confidences to give
+        super().configure(spec)

@@ -1,0 +1,36 @@
+"""Guess the chances of a draft that is still on the device from its request's draft before."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Chances = NDArray[np.float64]  # [requests, K]: that each draft token is reached and accepted
+
+# Drafts are of one kind if the tokens that they expect to have accepted lie between two of these.
+_EDGES = np.array([0.05, 0.15, 0.3, 0.6, 1, 2, 4, 6])
+_MEMORY = 512  # drafts of a kind after which the earlier ones count half
+
+
+class Forecast:
+    """Learns what follows each kind of draft. A good one is often the start or the end of a copy,
+    so to take it for the next would both waste rows and lose acceptances."""
+
+    def __init__(self, max_draft_tokens: int) -> None:
+        self._sums = np.zeros((len(_EDGES) + 1, max_draft_tokens))
+        self._counts = np.zeros((len(_EDGES) + 1, 1))
+
+    def learn(self, earlier: Chances, later: Chances) -> None:
+        kinds = _kinds(earlier)
+        np.add.at(self._sums, kinds, later)
+        np.add.at(self._counts, kinds, 1)
+        weights = np.where(self._counts > 2 * _MEMORY, 0.5, 1)
+        self._sums *= weights
+        self._counts *= weights
+
+    def predict(self, earlier: Chances) -> Chances:
+        """The mean of what followed their kinds, with each draft itself counted in once."""
+        kinds = _kinds(earlier)
+        return (self._sums[kinds] + earlier) / (self._counts[kinds] + 1)
+
+
+def _kinds(chances: Chances) -> NDArray[np.intp]:
+    return np.searchsorted(_EDGES, chances.sum(axis=1))

@@ -1,0 +1,75 @@
+"""Every hook that the plugin puts into vLLM. None is applied until a server names our method."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from echodraft.plugin.hooks import Hook, install, resolve
+
+_OURS = "echodraft.plugin.vllm"
+_RUNNER = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
+
+# Applied in every process.
+ENGINE_HOOKS = (
+    Hook(
+        target="vllm.v1.core.sched.output.NewRequestData.from_request",
+        replacement=f"{_OURS}.scope:carry_cache_salt",
+        reason="a request's cache_salt does not reach the worker",
+        flag="ECHODRAFT",
+        retired_by="cache_salt as a field of NewRequestData",
+    ),
+    Hook(
+        target="vllm.config.vllm.VllmConfig.get_decode_cudagraph_query_lens",
+        replacement=f"{_OURS}.graphs:add_query_lens",
+        reason="full graphs are captured only for drafts of the full length",
+        flag="ECHODRAFT",
+        retired_by="letting a speculator name its decode query lengths",
+    ),
+)
+
+# Applied in the worker, to the model runner, so that they hold under any `worker_cls`.
+METRICS_HOOKS = (
+    Hook(
+        target=f"{_RUNNER}._get_num_drafted_and_verified",
+        replacement=f"{_OURS}.runner:count_drafted_and_verified",
+        reason="padding counts as drafted unless it is -1, which the embedding cannot take",
+        flag="ECHODRAFT",
+        retired_by="num_valid_draft_tokens from the speculator",
+    ),
+)
+TRIM_HOOKS = (
+    Hook(
+        target=f"{_RUNNER}.take_draft_token_ids",
+        replacement=f"{_OURS}.runner:take_draft_token_ids",
+        reason="the scheduler is told that every draft has the full length",
+        flag="ECHODRAFT_TRIM",
+        retired_by="num_valid_draft_tokens from the speculator",
+    ),
+    Hook(
+        target=f"{_RUNNER}.execute_model",
+        replacement=f"{_OURS}.runner:execute_model",
+        reason="the async scheduler books the full length before a draft exists",
+        flag="ECHODRAFT_TRIM",
+        retired_by="num_valid_draft_tokens from the speculator",
+    ),
+)
+
+
+def _wrap(target: str, replacement: Callable[..., Any]) -> None:
+    owner, _, name = target.rpartition(".")
+    bound = resolve(target)
+    original = getattr(bound, "__func__", bound)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    is_classmethod = isinstance(bound, classmethod)
+    setattr(pkgutil.resolve_name(owner), name, classmethod(wrapper) if is_classmethod else wrapper)
+
+
+@functools.cache
+def install_once(hooks: tuple[Hook, ...]) -> None:
+    """Apply the hooks and check them, or raise `StartupError`."""
+    install(hooks, _wrap)()

@@ -1,0 +1,125 @@
+"""The Triton backend returns and learns exactly what the host backend does."""
+
+import random
+import re
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from echodraft.drafting import model as m
+from echodraft.kernels.state import SCAN_BLOCK, SCAN_PARTS
+from tests.rigs.demo import prompt
+from tests.rigs.twins import Twins
+
+quick = settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+VOCAB_SIZE = 1000
+tokens = st.integers(0, 5) | st.sampled_from([-1, -7, VOCAB_SIZE - 1, VOCAB_SIZE, 1 << 30])
+
+
+@settings(quick, max_examples=20)
+@given(
+    data=st.data(),
+    depth=st.sampled_from([1, 3, 4]),
+    memory_mb=st.sampled_from([0, 0.00005, 0.001, 0.25]),
+    prompts=st.lists(st.lists(tokens, max_size=60), min_size=1, max_size=3),
+)
+def test_any_calls(data, depth, memory_mb, prompts):
+    twins = Twins(max_draft_tokens=depth, memory_mb=memory_mb, vocab_size=VOCAB_SIZE)
+    ids = st.sampled_from(range(len(prompts)))
+    for request_id, prompt_ids in enumerate(prompts):
+        twins.start(request_id, prompt_ids, data.draw(st.sampled_from(["", "a"])))
+    for _ in range(4):
+        asked = data.draw(st.lists(ids, min_size=1, max_size=3))
+        drafts = twins.propose(
+            asked,
+            token_cost=data.draw(st.sampled_from([0, 0.02, 0.3])),
+            max_tokens=depth - data.draw(st.integers(0, 1)),
+        )
+        for request_id, draft in zip(asked, drafts, strict=True):
+            accepted = draft.tokens[: data.draw(st.integers(0, depth))]
+            twins.extend(request_id, accepted + data.draw(st.lists(tokens, max_size=3)))
+        if data.draw(st.booleans()):
+            request_id = data.draw(ids)
+            twins.finish(request_id)
+            twins.start(request_id, data.draw(st.lists(tokens, max_size=9)))
+
+
+def test_real_text():
+    """Two requests edit the same code, so copies break and resume and the memory is shared."""
+    vocabulary = {}
+    source = prompt("code-edit")
+
+    def encode(text):
+        words = re.findall(r"\w+|\W", text)
+        return [vocabulary.setdefault(word, len(vocabulary)) for word in words]
+
+    twins = Twins(token_cost=0.05)
+    edited = re.sub(r"\b\w{5}\b", "new name", source)
+    left = {0: encode(edited)[:150], 1: encode(edited + prompt("list"))[40:190]}
+    twins.start(0, encode(source))
+    twins.start(1, encode(prompt("prose")))
+    accepted = 0
+    while ids := [request_id for request_id, rest in left.items() if rest]:
+        for request_id, draft in zip(ids, twins.propose(ids), strict=True):
+            rest, count = left[request_id], 0
+            while count < min(len(draft.tokens), len(rest)) and draft.tokens[count] == rest[count]:
+                count += 1
+            accepted += count
+            twins.extend(request_id, rest[: count + 1])
+            del rest[: count + 1]
+    assert accepted > 120
+
+
+def _histories():
+    rng = random.Random(0)
+    length = m.SIMILARITY_SPAN + 3 * SCAN_BLOCK + 17
+    phrase = [rng.randrange(50) for _ in range(40)]
+    scattered = []
+    while len(scattered) < length:
+        scattered += [*phrase[rng.randrange(40) :], rng.randrange(50, 99)]
+    yield "two tokens", [rng.randrange(2) for _ in range(length)]
+    yield "one token", [7] * length
+    yield "a period of a window", phrase[: m.WINDOW] * (length // m.WINDOW)
+    yield "parts of a phrase", scattered + phrase
+    yield "only far matches", scattered[:3000] + list(range(100, 100 + length)) + phrase[-5:]
+    yield "more blocks than programs", phrase + [99] * (SCAN_PARTS * SCAN_BLOCK + 9) + phrase[:9]
+    for offset in (-1, 0, 1, 2):
+        yield f"a block's edge {offset:+}", [1, 2, *[3] * (SCAN_BLOCK - 3 + offset), 1]
+
+
+@pytest.mark.parametrize("history", [pytest.param(h, id=name) for name, h in _histories()])
+def test_long_history(history):
+    twins = Twins(max_draft_tokens=2, token_cost=0)
+    twins.start(0, history)
+    [draft] = twins.propose([0])
+    assert draft.tokens
+
+
+def test_a_batch_that_fights_over_a_small_memory():
+    """Its commits take several rounds, and each takes the sweeps round more than once."""
+    rng = random.Random(1)
+    twins = Twins(max_draft_tokens=2, memory_mb=0.002, token_cost=0.01)
+    batch = range(m.FEATURE_DECAY_TOKENS // m.ROUND_TOKENS + 2)
+    for request_id in batch:
+        twins.start(request_id, [1, 2, 1, 3, 1])
+    for _ in range(2):
+        twins.propose(batch[:4])
+        for request_id in batch:
+            twins.extend(request_id, [rng.randrange(20) for _ in range(m.ROUND_TOKENS + 3)])
+    assert any(draft.tokens for draft in twins.propose(batch[:4]))
+
+
+def test_a_crowded_context_in_a_server_that_has_run_for_long():
+    rng = random.Random(2)
+    twins = Twins(max_draft_tokens=2, token_cost=0.01)
+    twins.set_clock("tokens", (1 << 40) - 150)
+    twins.set_clock("recent_steps", 2 * m.SPEEDUP_STEPS - 3)
+    twins.set_clock("recent_tokens", 5 * m.SPEEDUP_STEPS)
+    twins.start(0, [])
+    for _ in range(8):
+        twins.extend(0, [token for _ in range(20) for token in (rng.randrange(1, 30), 0)])
+        [draft] = twins.propose([0])
+    assert draft.tokens

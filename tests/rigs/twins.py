@@ -1,0 +1,64 @@
+"""Make the same calls on both backends, and compare all that they return and learn."""
+
+import numpy as np
+
+from echodraft import DraftConfig, Drafter
+from echodraft.kernels import state as s
+
+_CLOCKS = {
+    "tokens": s.TOKENS,
+    "recent_steps": s.RECENT_STEPS,
+    "recent_tokens": s.RECENT_TOKENS,
+    "recent_drafted": s.RECENT_DRAFTED,
+}
+
+
+class Twins:
+    def __init__(self, **settings):
+        config = DraftConfig(**{"memory_mb": 0.25, **settings})
+        self._drafters = Drafter(config, "host"), Drafter(config, "triton")
+        self._host, self._device = (drafter._backend for drafter in self._drafters)
+
+    def start(self, *args):
+        for drafter in self._drafters:
+            drafter.start(*args)
+
+    def extend(self, *args):
+        for drafter in self._drafters:
+            drafter.extend(*args)
+
+    def finish(self, request_id):
+        for drafter in self._drafters:
+            drafter.finish(request_id)
+
+    def set_clock(self, name, value):
+        """Skip ahead, to where a long-running server would be."""
+        self._host.state.clocks[name] = self._device.launcher.state.clocks[_CLOCKS[name]] = value
+        if name == "tokens":
+            self._device.launcher.state.clocks[s.SWEEP_TO] = value
+
+    def propose(self, request_ids, **options):
+        expected, drafts = (drafter.propose(request_ids, **options) for drafter in self._drafters)
+        for request_id in request_ids:
+            self._compare_lanes(request_id)
+        self._compare_learned()
+        assert drafts == expected
+        return drafts
+
+    def _compare_lanes(self, request_id):
+        request = self._host.state.requests[self._host._slots[request_id]]
+        lanes = self._device.launcher.state.lanes[self._device._slots[request_id]]
+        fields = lanes.cpu().numpy().reshape(3, -1)
+        used = (request["lanes"] >> np.arange(fields.shape[1]) & 1).astype(bool)
+        np.testing.assert_array_equal(fields[0] > 0, used)
+        for name, field in zip(("distance", "match_length", "similarity"), fields, strict=True):
+            np.testing.assert_array_equal(field[used], request[name][used], name)
+
+    def _compare_learned(self):
+        host, device = self._host.state, self._device.launcher.state
+        rows = len(host.slots)
+        assert np.array_equal(device.memory[:rows].cpu(), host.slots)
+        assert np.array_equal(device.overflow[:rows].cpu(), host.overflow)
+        assert np.array_equal(device.learned.cpu(), host.learned)
+        for name, index in _CLOCKS.items():
+            assert device.clocks[index] == host.clocks[name][0], name

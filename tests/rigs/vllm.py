@@ -1,0 +1,61 @@
+"""The real `vllm serve` on the CPU rig."""
+
+import json
+import re
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.rigs.server import Server, model_path
+
+RIG_ENV = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main")
+MODEL_NAME = "rig"
+SMALL = (
+    *("--dtype", "float32", "--enforce-eager", "--served-model-name", MODEL_NAME),
+    *("--max-model-len", "512", "--max-num-seqs", "4", "--kv-cache-memory-bytes", str(128 << 20)),
+)
+
+
+def speculate(method="echodraft", **settings):
+    return "--speculative-config", json.dumps({"method": method, **settings})
+
+
+class VLLM(Server):
+    """Later arguments replace the defaults."""
+
+    def __init__(self, *arguments, env=None, model=None):
+        self._steps = tempfile.TemporaryDirectory()
+        super().__init__(
+            [*COMMAND, "serve", model or model_path(), *SMALL, *arguments],
+            {**RIG_ENV, "RIG_STEPS": self._steps.name, **(env or {})},
+            "/health",
+        )
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self._steps.cleanup()
+
+    def complete(self, prompt, max_tokens, **fields):
+        """The choices for a text, a list of ids or a list of either. Greedy by default."""
+        defaults = {"model": MODEL_NAME, "temperature": 0, "return_token_ids": True}
+        body = {**defaults, "prompt": prompt, "max_tokens": max_tokens, **fields}
+        return self.call("/v1/completions", body)["choices"]
+
+    def generate(self, prompt, max_tokens, **fields):
+        """The token ids of each choice, of exactly this length."""
+        choices = self.complete(prompt, max_tokens, ignore_eos=True, **fields)
+        return [choice["token_ids"] for choice in choices]
+
+    def steps(self, rank=0):
+        """Every step so far, with each request's draft rows as the model saw them."""
+        path = Path(self._steps.name, f"{rank}.jsonl")
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    def counters(self):
+        """vLLM's Prometheus counters, without the `vllm:` and the `_total`."""
+        totals = Counter()
+        for name, value in re.findall(r"^vllm:(\w+)_total\S* (\S+)$", self.call("/metrics"), re.M):
+            totals[name] += int(float(value))
+        return totals

@@ -1,0 +1,46 @@
+"""The rig's platform."""
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+# The engine core calls these as it shuts down, and they raise where there is no accelerator.
+torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
+
+
+def _constant(value):
+    return classmethod(lambda cls, *args, **kwargs: value)
+
+
+class RigPlatform(Platform):
+    # vLLM's own CPU platform calls compiled operations, which the CUDA wheel lacks.
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    get_attn_backend_cls = _constant("vllm_cpu_rig.attention.RigBackend")
+    get_current_memory_usage = _constant(0)
+    get_device_name = _constant("cpu")
+    get_device_total_memory = _constant(psutil.virtual_memory().total)
+    import_kernels = _constant(None)
+    is_pin_memory_available = _constant(False)
+    manual_seed_all = _constant(None)
+    num_compute_units = _constant(1)
+    set_device = _constant(None)
+    support_hybrid_kv_cache = _constant(True)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        parallel = vllm_config.parallel_config
+        parallel.disable_custom_all_reduce = True
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_cpu_rig.worker.RigWorker"
+
+    @classmethod
+    def register_triton_kernel_overrides(cls):
+        from vllm_cpu_rig import interpreter, sampling
+
+        interpreter.speed_up()
+        sampling.install()

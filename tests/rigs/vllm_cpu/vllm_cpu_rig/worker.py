@@ -1,0 +1,52 @@
+"""The rig's worker. It writes down each step that the target model really runs."""
+
+# vLLM's own stand-ins for streams and events, which must be in place before the rest loads.
+import vllm.v1.worker.cpu.shm  # noqa: F401
+
+# isort: split
+import contextlib
+import json
+import os
+
+import torch
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.worker_base import CompilationTimes
+
+
+class RigWorker(gpu_worker.Worker):
+    def init_device(self):
+        self.device = torch.device("cpu")
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = self._make_model_runner()
+
+    def _maybe_get_memory_pool_context(self, tag):
+        return contextlib.nullcontext()
+
+    def determine_available_memory(self):
+        return self.cache_config.kv_cache_memory_bytes
+
+    def compile_or_warm_up_model(self):
+        if os.environ.get("RIG_WARM_UP"):
+            gpu_worker.warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        if folder := os.environ.get("RIG_STEPS"):
+            self._record_steps(f"{folder}/{self.rank}.jsonl")
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _record_steps(self, path):
+        prepare_inputs = self.model_runner.prepare_inputs
+
+        def prepare_and_record(*args, **kwargs):
+            batch = prepare_inputs(*args, **kwargs)
+            inputs = batch.input_ids[: batch.num_tokens].tolist()
+            ends = batch.query_start_loc[1 : batch.num_reqs + 1].tolist()
+            counts = (batch.cu_num_logits.diff() - 1).tolist()
+            drafts = [inputs[end - count : end] for end, count in zip(ends, counts, strict=True)]
+            with open(path, "a") as file:
+                print(json.dumps({"prefill": batch.has_prefill, "drafts": drafts}), file=file)
+            return batch
+
+        self.model_runner.prepare_inputs = prepare_and_record
