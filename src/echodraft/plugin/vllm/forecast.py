@@ -5,8 +5,10 @@ from numpy.typing import NDArray
 
 Chances = NDArray[np.float64]  # [requests, K]: that each draft token is reached and accepted
 
+UNKNOWN = -1.0  # in place of the chances of a request whose first draft is still to come
+
 # Drafts are of one kind if the tokens that they expect to have accepted lie between two of these.
-_EDGES = np.array([0.05, 0.15, 0.3, 0.6, 1, 2, 4, 6])
+_EDGES = np.array([UNKNOWN / 2, 0.05, 0.15, 0.3, 0.6, 1, 2, 4, 6])
 _MEMORY = 512  # drafts of a kind after which the earlier ones count half
 
 
@@ -29,7 +31,7 @@ class Forecast:
     def predict(self, earlier: Chances) -> Chances:
         """The mean of what followed their kinds, with each draft itself counted in once."""
         kinds = _kinds(earlier)
-        return (self._sums[kinds] + earlier) / (self._counts[kinds] + 1)
+        return (self._sums[kinds] + earlier.clip(0)) / (self._counts[kinds] + 1)
 
 
 def _kinds(chances: Chances) -> NDArray[np.intp]:

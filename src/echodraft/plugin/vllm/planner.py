@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from echodraft.drafting.cost import Timing
 from echodraft.drafting.width import WidthPolicy, width_ladder
 from echodraft.plugin.vllm.feed import Report
-from echodraft.plugin.vllm.forecast import Forecast
+from echodraft.plugin.vllm.forecast import UNKNOWN, Forecast
 
 _STEPS_PER_BROADCAST = 8
 _NO_SLOT = -1  # the table's last row, which takes what belongs to no running request
@@ -40,13 +40,13 @@ class Planner:
         self._group = group
         self._policy = WidthPolicy(self.widths, token_cost)
         self._forecast = Forecast(shape[1]) if lagged else None
-        self._chances = np.zeros((shape[0] + 1, shape[1]))
+        self._chances = np.full((shape[0] + 1, shape[1]), UNKNOWN)
         self._timings: list[tuple[Timing, float | None]] = []
         self.width = self.widths[-1]  # of the last step that was planned
         self._resting = False
 
     def forget(self, slot: int) -> None:
-        self._chances[slot] = 0
+        self._chances[slot] = UNKNOWN
 
     def take_in(self, reports: Iterable[Report]) -> None:
         for step, chances, seconds, drafting_seconds in reports:
@@ -56,7 +56,7 @@ class Planner:
                     running = rows != _NO_SLOT
                     self._forecast.learn(self._chances[rows[running]], chances[running])
                 self._chances[rows] = chances
-                self._chances[_NO_SLOT] = 0
+                self._chances[_NO_SLOT] = UNKNOWN
             if self._measures and seconds is not None and step.width in self.widths:
                 timing = Timing(step.number, len(step.request_ids), step.width, seconds)
                 self._timings.append((timing, drafting_seconds))
@@ -92,8 +92,8 @@ class Planner:
         chances = self._chances[self._rows(request_ids)]
         if self._resting:
             chances[:] = 0
-        elif self._forecast:
-            chances = self._forecast.predict(chances)
+        else:
+            chances = self._forecast.predict(chances) if self._forecast else chances.clip(0)
         worthwhile: NDArray[np.intp] = (chances > self._token_cost(batch_size)).sum(axis=1)
         if graph_widths is None:
             return worthwhile

@@ -1,0 +1,113 @@
+"""The method's defaults, options and refusals, through vLLM's own configuration."""
+
+import pickle
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.request import Request
+
+from echodraft.plugin import versions
+from echodraft.plugin.hooks import Hook, StartupError
+from echodraft.plugin.vllm.hooks import install_once
+from echodraft.plugin.vllm.scope import scope_of
+from echodraft.plugin.vllm.trimming import Trimming, choose_trimming
+from tests.rigs.vllm_worker import SLOTS, make_config
+
+
+def query_lens(config):
+    return config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+
+
+def test_defaults_leave_the_rest_of_the_command_alone():
+    worker = "vllm.v1.worker.gpu_worker.Worker"
+    config = make_config(worker_cls=worker, attention_backend="FLASH_ATTN")
+    assert config.num_speculative_tokens == 8
+    assert config.scheduler_config.async_scheduling
+    assert not config.speculative_config.enable_adaptive_verification
+    assert config.parallel_config.worker_cls == worker
+    assert config.attention_config.backend.name == "FLASH_ATTN"
+
+
+@pytest.mark.parametrize(
+    ("speculative", "flags", "message"),
+    [
+        ({"speculator_options": {"trim": "exact"}}, {}, r"take only 'async_trim', got \['trim'\]"),
+        ({"speculator_options": {"async_trim": "fast"}}, {}, "one of auto, exact, lagged"),
+        ({"num_speculative_tokens": 256}, {}, "num_speculative_tokens must be .* to 255"),
+        ({}, {"ECHODRAFT_BACKEND": "cuda"}, "ECHODRAFT_BACKEND='cuda' is not valid"),
+    ],
+)
+def test_bad_settings_are_named(monkeypatch, speculative, flags, message):
+    for name, value in flags.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        make_config(speculative)
+
+
+def test_an_unsupported_release_is_refused(monkeypatch):
+    monkeypatch.setattr(versions.metadata, "version", lambda name: "0.99.0")
+    with pytest.raises(StartupError, match=r"this is vllm 0\.99\.0"):
+        make_config()
+
+
+def test_a_hook_without_its_target_stops_the_server():
+    target = "vllm.v1.core.sched.output.NewRequestData.gone"
+    hook = Hook(target=target, replacement="json:dumps", reason="", flag="FLAG", retired_by="")
+    with pytest.raises(StartupError, match="Set FLAG=0"):
+        install_once((hook,))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "waiting_is_free", "way"),
+    [
+        ({}, False, Trimming.LAGGED),
+        ({}, True, Trimming.EXACT),
+        ({"async_scheduling": False}, False, Trimming.SCHEDULER),
+        ({"pipeline_parallel_size": 2}, False, Trimming.UNSUPPORTED),
+    ],
+)
+def test_the_default_way(arguments, waiting_is_free, way):
+    assert choose_trimming(make_config(**arguments), True, waiting_is_free) is way
+
+
+def test_short_drafts_and_none_get_graphs_only_where_they_are_run(monkeypatch):
+    assert query_lens(make_config()) == dict.fromkeys((1, 2, 4, 9), SLOTS)
+    schedule = {"num_speculative_tokens_per_batch_size": [[1, 2, 5], [3, 4, 2]]}
+    assert query_lens(make_config(schedule)) == {1: 4, 2: 4, 3: 4, 4: 2, 6: 2}
+    assert query_lens(make_config({"method": "suffix"})) == {9: SLOTS}
+    monkeypatch.setenv("ECHODRAFT_TRIM", "0")
+    assert query_lens(make_config()) == {9: SLOTS}
+
+
+def test_the_salt_and_the_adapter_set_the_scope_in_another_process():
+    make_config()
+
+    def scope(request_id="r", **fields):
+        request = Request(request_id, [1, 2], SamplingParams(max_tokens=1), None, **fields)
+        return scope_of(pickle.loads(pickle.dumps(NewRequestData.from_request(request, (), [1]))))
+
+    scopes = [
+        scope(),
+        scope(cache_salt="a"),
+        scope(cache_salt="b"),
+        scope(lora_request=LoRARequest("a", 1, "/one")),
+        scope(lora_request=LoRARequest("a", 1, "/two")),
+        scope(lora_request=LoRARequest("a", 1, "/one"), cache_salt="a"),
+        *(scope_of(SimpleNamespace(req_id=request_id)) for request_id in "ab"),
+    ]
+    assert len(set(scopes)) == len(scopes)
+    assert scope("another request", cache_salt="a") == scopes[1]
+
+
+def test_a_server_that_does_not_name_the_method_loads_none_of_it():
+    script = (
+        "import sys, vllm.plugins; vllm.plugins.load_general_plugins();"
+        "print(*(m for m in sys.modules if m.startswith('echodraft.plugin.vllm')))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.splitlines()[-1] == "echodraft.plugin.vllm"

@@ -1,0 +1,139 @@
+"""One real server, set up as on a GPU: the Triton backend, async scheduling and no waiting.
+
+Its cache and its token budget are small, so prompts are chunked and requests preempted.
+"""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.rigs.server import engine_environment, model_path
+from tests.rigs.vllm import COMMAND, MODEL_NAME, RIG_ENV, VLLM, speculate
+from tests.rigs.vllm_traffic import COPY, PROSE, Watch, expected, mixed_batch, structured_batch
+
+MAX_MODEL_LEN = 160
+DRAFT_TOKENS = 4
+
+
+@pytest.fixture(scope="module")
+def server():
+    with VLLM(
+        *speculate(
+            num_speculative_tokens=DRAFT_TOKENS, speculator_options={"async_trim": "lagged"}
+        ),
+        *("--max-model-len", MAX_MODEL_LEN, "--max-num-batched-tokens", 32),
+        *("--num-gpu-blocks-override", 13),
+        env={"ECHODRAFT_BACKEND": "triton", "ECHODRAFT_TOKEN_COST": "0.1", "RIG_WARM_UP": "1"},
+    ) as started:
+        yield started
+
+
+def test_the_way_is_logged_once(server):
+    [line] = [line for line in server.log.splitlines() if "echodraft: up to" in line]
+    assert "triton backend" in line
+    assert "never waits" in line
+
+
+def test_a_batch_with_chunked_prefill_and_ragged_drafts(server, plain):
+    watch = Watch(server)
+    assert mixed_batch(server) == expected(plain, mixed_batch)
+    lengths = [{len(draft) for draft in step} for step in watch.drafts()]
+    assert {0, DRAFT_TOKENS} in lengths
+    assert min(watch.rows()) >= 0
+    assert watch.count("spec_decode_num_accepted_tokens") > 20
+
+
+def test_grammar_masks_stay_on_their_rows(server, plain):
+    watch = Watch(server)
+    assert structured_batch(server) == expected(plain, structured_batch)
+    assert watch.count("spec_decode_num_accepted_tokens") > 10
+
+
+def test_a_cached_prefix(server, plain):
+    server.generate(COPY, 1)
+    watch = Watch(server)
+    assert server.generate(COPY, 12) == plain.generate(COPY, 12)
+    assert watch.count("prefix_cache_hits") > 0
+
+
+def test_preemption(server, plain):
+    prompts = [f"{number}. {COPY}" for number in range(3)]
+    watch = Watch(server)
+    assert server.generate(prompts, 40) == plain.generate(prompts, 40)
+    assert watch.count("num_preemptions") > 0
+
+
+def test_a_stop_string_inside_an_accepted_run(server):
+    watch = Watch(server)
+    [choice] = server.complete(COPY, 30, stop=["old go"])
+    assert choice["text"] == " blue owl, green frog, "
+    assert watch.count("spec_decode_num_accepted_tokens") > 0
+
+
+def test_logprobs(server, plain):
+    got, want = (s.complete(COPY, 12, logprobs=1)[0]["logprobs"] for s in (server, plain))
+    assert got["tokens"] == want["tokens"]
+    assert got["token_logprobs"] == pytest.approx(want["token_logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize("room", [2, 13])
+def test_generation_up_to_the_context_limit(server, plain, room):
+    prompt = ([11, 4003, 782, 2690, 28] * MAX_MODEL_LEN)[: MAX_MODEL_LEN - room]
+    [choice] = server.complete(prompt, room, ignore_eos=True)
+    assert choice["finish_reason"] == "length"
+    assert [choice["token_ids"]] == plain.generate(prompt, room)
+
+
+def test_an_abort_leaves_its_slot_usable(server, plain):
+    body = {"model": MODEL_NAME, "prompt": COPY, "max_tokens": 100, "stream": True}
+    watch = Watch(server)
+    with server.open("/v1/completions", {**body, "ignore_eos": True}) as stream:
+        for _ in range(4):
+            stream.readline()
+    assert server.generate(PROSE, 8) == plain.generate(PROSE, 8)
+    assert watch.count("generation_tokens") < 100
+
+
+def test_several_samples_of_one_prompt_are_not_the_argmax(server):
+    watch = Watch(server)
+    samples = server.generate(COPY, 10, n=3, temperature=1.5, top_k=20, seed=1)
+    assert len({tuple(sample) for sample in samples}) == 3
+    assert watch.rows()
+
+
+def test_text_is_drafted_only_for_its_own_salt(server):
+    def accepted(salt):
+        watch = Watch(server)
+        server.generate("Once upon a time, in", 20, cache_salt=salt)
+        return watch.count("spec_decode_num_accepted_tokens")
+
+    assert accepted("alice") <= 2
+    assert accepted("bob") <= 2
+    assert accepted("alice") >= 8
+
+
+def test_text_without_repeats_is_hardly_drafted_for(server):
+    watch = Watch(server)
+    server.generate("Photosynthesis is", 16, cache_salt="no repeats")
+    assert len(watch.rows()) < 16
+    assert watch.count("spec_decode_num_verified_tokens") <= len(watch.rows())
+    assert watch.count("spec_decode_num_draft_tokens") < 16 * DRAFT_TOKENS / 2
+    assert watch.count("generation_tokens") == 16
+
+
+@pytest.mark.slow
+def test_vllm_bench_serve(server, tmp_path):
+    result = tmp_path / "result.json"
+    subprocess.run(
+        [
+            *(*COMMAND, "bench", "serve", "--base-url", server.url, "--model", MODEL_NAME),
+            *("--tokenizer", model_path(), "--dataset-name", "random", "--num-prompts", "3"),
+            *("--random-input-len", "24", "--random-output-len", "12", "--temperature", "0"),
+            *("--save-result", "--result-filename", result),
+        ],
+        env=engine_environment(RIG_ENV),
+        check=True,
+    )
+    report = json.loads(result.read_text())
+    assert (report["completed"], report["total_output_tokens"]) == (3, 36)

@@ -1,0 +1,184 @@
+"""What the speculator would do on a device, where there are graphs and waiting costs time."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from vllm.v1.worker.gpu.spec_decode import adaptive_verification
+
+from echodraft.plugin.vllm import speculator
+from tests.rigs.vllm_worker import ONE_RANK, SLOTS, Worker, make_config
+
+CYCLE = list(range(100, 117)) * 120
+
+
+def noise(seed):
+    return random.Random(seed).sample(range(1000, 40000), 1500)
+
+
+def trim(way):
+    return {"speculator_options": {"async_trim": way}}
+
+
+def add_copy(worker, request_id="copy"):
+    worker.add(request_id, CYCLE[:51], CYCLE[51:])
+
+
+def add_noise(worker, seed=0):
+    worker.add(f"noise {seed}", [5, 6], noise(seed))
+
+
+@pytest.fixture
+def fixed_cost(monkeypatch):
+    monkeypatch.setenv("ECHODRAFT_TOKEN_COST", "0.1")
+
+
+@pytest.mark.parametrize(
+    ("way", "depth", "steps_in_flight"), [("lagged", 2, 1), ("lagged", 3, 2), ("exact", 2, 0)]
+)
+def test_only_the_exact_way_waits_for_a_step_in_flight(monkeypatch, way, depth, steps_in_flight):
+    worker = Worker(monkeypatch, make_config(trim(way), async_scheduling_depth=depth))
+    add_copy(worker)
+    assert worker.run(12)[-1] == [9]
+    assert set(worker.waits) == {steps_in_flight}
+    assert len(worker.waits) == 11 - steps_in_flight
+
+
+@pytest.mark.parametrize("way", ["exact", "lagged"])
+@pytest.mark.parametrize("cost", ["0.1", "auto"])
+def test_every_step_keeps_a_full_graph(monkeypatch, way, cost):
+    monkeypatch.setenv("ECHODRAFT_TOKEN_COST", cost)
+    config = make_config(trim(way), graphs=True)
+    worker = Worker(monkeypatch, config, step_seconds=lambda tokens: 1 + 0.03 * tokens)
+    add_noise(worker)
+    add_noise(worker, 1)
+    assert worker.run(40).count([1, 1]) > 35
+    add_copy(worker)
+    assert [9, 9, 9] in worker.run(40)
+    assert all(map(worker.has_full_graph, worker.shapes))
+
+
+def test_a_batch_is_not_trimmed_off_its_only_graph(monkeypatch):
+    worker = Worker(monkeypatch, make_config(graphs=True), query_lens={9: SLOTS})
+    add_noise(worker)
+    assert worker.run(40) == [[9]] * 40
+
+
+@pytest.mark.usefixtures("fixed_cost")
+@pytest.mark.parametrize("way", ["exact", "lagged"])
+def test_without_graphs_each_request_gets_its_own_length(monkeypatch, way):
+    worker = Worker(monkeypatch, make_config(trim(way)))
+    add_copy(worker)
+    add_noise(worker)
+    assert worker.run(20)[-10:] == [[9, 1]] * 10
+
+
+@pytest.mark.usefixtures("fixed_cost")
+def test_a_new_request_does_not_inherit_its_slots_draft(monkeypatch):
+    worker = Worker(monkeypatch, make_config())
+    add_copy(worker)
+    worker.run(4)
+    worker.remove("copy")
+    add_noise(worker)
+    assert not worker.speculator.num_valid_draft_tokens.any()
+    assert worker.run(1) == [[1]]
+
+
+@pytest.mark.parametrize(("token_seconds", "least_speedup"), [(0.01, 3), (1.0, 0.97)])
+def test_the_measured_cost_decides(monkeypatch, token_seconds, least_speedup):
+    """One request copies and three do not. On a saturated device no width pays for the batch."""
+
+    def step_seconds(tokens):
+        return 0.5 + token_seconds * tokens
+
+    worker = Worker(monkeypatch, make_config(trim("lagged"), graphs=True), None, step_seconds)
+    add_copy(worker)
+    for seed in range(0 if token_seconds < 1 else 3):
+        add_noise(worker, seed)
+    worker.run(60)
+    began, left = worker.seconds, sum(map(len, worker.futures.values()))
+    batch_size = len(worker.run(120)[0])
+    plain_steps = (left - sum(map(len, worker.futures.values()))) / batch_size
+    assert plain_steps * step_seconds(batch_size) / (worker.seconds - began) > least_speedup
+
+
+def test_drafting_is_rationed_while_nothing_pays_and_comes_back(monkeypatch):
+    config = make_config(trim("lagged"), graphs=True)
+    worker = Worker(monkeypatch, config, step_seconds=lambda tokens: 1 + 0.1 * tokens)
+    worker.drafting_seconds = 0.05
+    worker.add("a", CYCLE[:51], noise(0)[:200] + CYCLE)
+    worker.run(60)
+    source, calls = worker.speculator._source, []
+    propose = source.propose
+    monkeypatch.setattr(source, "propose", lambda *args: calls.append(1) or propose(*args))
+    worker.run(120)
+    assert len(calls) < 40
+    assert worker.run(70)[-10:].count([9]) >= 8
+
+
+def test_the_warm_up_runs_untrimmed_and_leaves_nothing(monkeypatch):
+    worker = Worker(monkeypatch, make_config())
+    worker.add("_warmup_0_", [5, 6], noise(0))
+    assert worker.run(30) == [[9]] * 30
+    memory = worker.speculator._source._backend.state
+    assert memory.slots.any()
+    worker.remove("_warmup_0_")
+    add_noise(worker)
+    assert not memory.slots.any()
+    assert not memory.learned.any()
+
+
+@pytest.mark.usefixtures("fixed_cost")
+def test_both_backends_give_the_runner_the_same(monkeypatch):
+    results = {}
+    for backend in ("host", "triton"):
+        monkeypatch.setenv("ECHODRAFT_BACKEND", backend)
+        worker = Worker(monkeypatch, make_config({"num_speculative_tokens": 3}))
+        worker.add("a", CYCLE[:20], [*CYCLE[20:29], 7, *CYCLE[30:]])
+        add_noise(worker)
+        results[backend] = []
+        for _ in range(7):
+            worker.run(1)
+            ours = worker.speculator
+            outputs = ours.num_valid_draft_tokens, ours.draft_token_confidence_probs
+            results[backend].append([t.tolist() for t in (*outputs, worker.states.draft_tokens)])
+        assert max(map(max, worker.shapes)) == 4
+    assert results["host"] == results["triton"]
+
+
+def test_triton_is_the_default_only_where_it_runs(monkeypatch):
+    choose = speculator._choose_backend
+    assert [choose(None, torch.device(kind)) for kind in ("cuda", "cpu")] == ["triton", "host"]
+    monkeypatch.setattr(speculator, "HAS_TRITON", False)
+    assert choose(None, torch.device("cuda")) == "host"
+    with pytest.raises(RuntimeError, match="ECHODRAFT_BACKEND=host"):
+        choose("triton", torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("token_ms", "rows"), [(0.05, [8, 0]), (5.0, [0, 0])])
+def test_vllms_adaptive_budget_follows_our_confidences(monkeypatch, token_ms, rows):
+    monkeypatch.setattr(adaptive_verification, "get_tp_group", lambda: ONE_RANK)
+    worker = Worker(monkeypatch, make_config({"enable_adaptive_verification": True}, graphs=True))
+    assert worker.speculator.enable_adaptive_verification
+    manager = adaptive_verification.AdaptiveVerificationManager(
+        worker.states, torch.zeros(SLOTS + 1, dtype=torch.int32), 1, max_total_logits=100
+    )
+    curve = [(2, 1.0), (18, 1.0 + 16 * token_ms)]
+    manager._cudagraph_limit = 1
+    manager.set_cost_curves([(1, 0.0)], curve)
+    add_copy(worker)
+    add_noise(worker)
+    for _ in range(3):
+        assert worker.run(1) == [[9, 9]]  # trimming is left to vLLM
+        confidences = worker.speculator.draft_token_confidence_probs
+        manager.record_confidences(confidences, worker.batch)
+    valid = worker.speculator.num_valid_draft_tokens[worker.batch.idx_mapping]
+    assert torch.equal(confidences > 0, torch.arange(8) < valid[:, None])
+    assert (confidences[0].diff() > 0).any(), "a chance to be reached could only fall"
+
+    ids = worker.batch.req_ids
+    manager.get_num_tokens(dict.fromkeys(ids, 9), {request: [-1] * 8 for request in ids})
+    cu_num_logits, *_ = manager.reallocate_drafts(ids, worker.batch.idx_mapping)
+    assert (np.diff(cu_num_logits) - 1).tolist() == rows
+    assert worker.states.draft_tokens.min() >= 0  # for a budget that exceeds the valid count
