@@ -110,3 +110,11 @@ def test_unlike_steps_are_not_compared(second):
     costs.observe(Timing(1, 8, 1, 1.0))
     costs.observe(second)
     assert costs.costs(8) == before
+
+
+def test_a_width_that_is_chosen_before_it_is_measured_is_not_kept():
+    engine = Engine()
+    engine.run(SATURATED, NOTHING, 1)
+    engine.run(SATURATED, COPY, 2)
+    widths, _ = engine.run(SATURATED, PROSE, 300)
+    assert widths[-100:].count(1) > 90

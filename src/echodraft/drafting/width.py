@@ -92,6 +92,8 @@ class WidthPolicy:
         if self._fixed is None:
             # A width that is never run is never measured, and would stay ruled out for good.
             probe = self._measured.stalest(batch_size)
+            if probe == choice:  # a width is measured only where it meets another
+                probe = int(choice == 0)
             price = gains[choice] - gains[probe]
             if price <= progress.probe_credit:
                 progress.probe_credit -= price
