@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,13 +24,22 @@ def width_ladder(max_width: int) -> tuple[int, ...]:
     return tuple(sorted({round(max_width ** (rung / (_RUNGS - 1))) for rung in range(_RUNGS)}))
 
 
+def _probes(stalest: int, choice: int) -> list[int]:
+    """The steps that measure the stalest width, which takes a narrower one next to it."""
+    if stalest > choice or choice == 0:
+        return [max(stalest, 1)]
+    return [0] if stalest in (0, choice) else [0, stalest]
+
+
 @dataclass
 class _Progress:
-    """Recent steps of one batch bucket. Time is in steps of width 1, tokens are for one request."""
+    """Recent steps of one batch bucket. Tokens are for one request."""
 
     tokens: float = 8.0
-    time: float = 8.0
+    # By width, so that their time is always taken at the latest costs, never at first guesses.
+    steps: dict[int, float] = field(default_factory=lambda: {0: 8.0})
     probe_credit: float = 0.0
+    probes: list[int] = field(default_factory=list)  # paid for, and still to run
     idle_steps: int = 0
     rest: int = 0  # steps to skip between drafts, while idle
 
@@ -73,7 +82,7 @@ class WidthPolicy:
         if progress.idle_steps < _IDLE_STEPS or progress.idle_steps % (progress.rest + 1) == 0:
             return False
         progress.idle_steps += 1
-        self._advance(progress, 1.0, 1.0)
+        self._advance(progress, 0, 1.0, 1.0)
         return True
 
     def choose(self, probabilities: NDArray[np.float64]) -> int:
@@ -84,24 +93,26 @@ class WidthPolicy:
         accepted = [0.0, *probabilities.sum(axis=0).cumsum().tolist()]
         tokens = [1 + accepted[width - 1] / batch_size for width in self._widths]
         costs = self.costs(batch_size)
-        speedup = max(progress.tokens / progress.time, 1.0)
+        time = sum(steps * costs[index] for index, steps in progress.steps.items())
+        speedup = max(progress.tokens / time, 1.0)
         gains = [count / speedup - cost for count, cost in zip(tokens, costs, strict=True)]
         choice = gains.index(max(gains))
         progress.idle_steps = 0 if choice else progress.idle_steps + 1
 
-        if self._fixed is None:
+        if self._fixed is None and not progress.probes:
             # A width that is never run is never measured, and would stay ruled out for good.
-            probe = self._measured.stalest(batch_size)
-            if probe == choice:  # a width is measured only where it meets another
-                probe = int(choice == 0)
-            price = gains[choice] - gains[probe]
+            probes = _probes(self._measured.stalest(batch_size), choice)
+            price = sum(gains[choice] - gains[probe] for probe in probes)
             if price <= progress.probe_credit:
                 progress.probe_credit -= price
-                choice = probe
-        self._advance(progress, tokens[choice], costs[choice])
+                progress.probes = probes
+        if progress.probes:
+            choice = progress.probes.pop(0)
+        self._advance(progress, choice, tokens[choice], costs[choice])
         return self._widths[choice]
 
-    def _advance(self, progress: _Progress, tokens: float, time: float) -> None:
+    def _advance(self, progress: _Progress, choice: int, tokens: float, time: float) -> None:
         progress.tokens += tokens - progress.tokens / SPEEDUP_STEPS
-        progress.time += time - progress.time / SPEEDUP_STEPS
+        progress.steps = {i: steps - steps / SPEEDUP_STEPS for i, steps in progress.steps.items()}
+        progress.steps[choice] = progress.steps.get(choice, 0) + 1
         progress.probe_credit = min(progress.probe_credit + _PROBE_BUDGET * time, self._widths[-1])
