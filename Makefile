@@ -13,12 +13,17 @@ VLLM_RIG := tests/rigs/vllm_cpu
 
 # Tests that import an engine run in that engine's environment, the rest in `dev`.
 SGLANG_TESTS := tests/plugin/sglang
+VLLM_TESTS := tests/plugin/vllm
+KERNEL_TESTS := tests/kernels
+# Besides the one that vLLM pins.
+OTHER_TRITONS := 3.6.0 3.7.0 3.9.0
 SELECT := -m "not slow"
 
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-all test-fast test-sglang lint format lock clean
+.PHONY: test-kernels test-vllm test-tritons test-gpu
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -26,16 +31,31 @@ help:  ## List the targets
 demo: $(VENVS)/$(ENGINE)/.ready  ## Serve a small model with and without echodraft, and compare
 	$(VENVS)/$(ENGINE)/bin/python -m examples.demo_$(ENGINE)
 
-test: test-fast test-sglang  ## Lint, unit tests and the real engines
+test: test-fast test-kernels test-vllm test-sglang  ## Lint, unit tests and the real engines
 
 test-all: SELECT :=
-test-all: test  ## The same, with the slow engine matrices
+test-all: test test-tritons  ## The same, with the slow engine matrices
 
 test-fast: lint  ## Lint and the tests that need no engine
-	$(DEV)/pytest tests --ignore=$(SGLANG_TESTS) $(SELECT)
+	$(DEV)/pytest tests --ignore=$(SGLANG_TESTS) --ignore=$(VLLM_TESTS) --ignore=$(KERNEL_TESTS) $(SELECT)
 
 test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
 	$(SGLANG)/pytest $(SGLANG_TESTS) $(SELECT)
+
+test-vllm: $(VENVS)/vllm/.ready  ## The tests on real vLLM
+	$(VLLM)/pytest $(VLLM_TESTS) $(SELECT)
+
+test-kernels: $(VENVS)/vllm/.ready  ## The Triton kernels: interpreted, and compiled for four GPUs
+	$(VLLM)/pytest $(KERNEL_TESTS) $(SELECT)
+
+test-tritons: $(VENVS)/vllm/.ready $(OTHER_TRITONS:%=$(VENVS)/triton-%)  ## The same on other Tritons
+	for version in $(OTHER_TRITONS); do \
+		PYTHONPATH=$(VENVS)/triton-$$version $(VLLM)/pytest $(KERNEL_TESTS) -m "not slow" \
+			--ignore=$(KERNEL_TESTS)/test_benchmark.py || exit; \
+	done
+
+test-gpu: $(VENVS)/vllm/.ready  ## The Triton kernels on this machine's GPU
+	TRITON_INTERPRET=0 $(VLLM)/pytest $(KERNEL_TESTS)/test_identity.py $(KERNEL_TESTS)/test_benchmark.py
 
 lint: $(VENVS)/dev/.ready  ## ruff on all code, mypy on the source
 	$(DEV)/ruff check
@@ -74,3 +94,6 @@ $(VENVS)/sglang/.ready: pyproject.toml $(SGLANG_RIG)/pyproject.toml $(SGLANG_RIG
 
 $(VENVS)/vllm/.ready: pyproject.toml $(VLLM_RIG)/pyproject.toml $(VLLM_RIG)/requirements.txt | $(UV)
 	$(call install,-r $(VLLM_RIG)/requirements.txt -e $(VLLM_RIG) vllm==0.35.0)
+
+$(VENVS)/triton-%: | $(UV)
+	$(UV) pip install -q --python $(PYTHON) --no-deps --target $@ triton==$*

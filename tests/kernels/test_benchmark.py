@@ -21,6 +21,6 @@ def test_it_runs_in_the_interpreter():
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(os.environ["TRITON_INTERPRET"] != "0", reason="`make test-gpu` runs it")
 def test_on_a_gpu_the_drafts_are_the_hosts():
-    assert os.environ["TRITON_INTERPRET"] == "0", "run this with `make test-gpu`"
     assert len(run_benchmark({"VLLM_PLUGINS": ""}, "--steps", "20")) == 9

@@ -87,7 +87,9 @@ def scan_kernel(state, history, slots, wanted):
     while end > 1:
         ranking = _rank_block(tokens, length, end, ranking)
         end -= tl.num_programs(1) * s.SCAN_BLOCK
-    tl.store(state.rankings + (row * s.SCAN_PARTS + part) * m.LANES + tl.arange(0, m.LANES), ranking)
+    tl.store(
+        state.rankings + (row * s.SCAN_PARTS + part) * m.LANES + tl.arange(0, m.LANES), ranking
+    )
 
 
 @triton.jit

@@ -9,8 +9,8 @@ from tests.rigs.vllm import RIG_ENV, VLLM
 
 os.environ.update(LOOPBACK | RIG_ENV)
 
-import vllm_cpu_rig.worker  # noqa: E402, F401 - puts in the stand-ins for streams and events
-from vllm.plugins import load_general_plugins  # noqa: E402
+import vllm_cpu_rig.worker  # noqa: F401 - puts in the stand-ins for streams and events
+from vllm.plugins import load_general_plugins
 
 load_general_plugins()
 

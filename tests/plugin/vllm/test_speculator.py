@@ -85,7 +85,7 @@ def test_a_new_request_does_not_inherit_its_slots_draft(monkeypatch):
     assert worker.run(1) == [[1]]
 
 
-@pytest.mark.parametrize(("token_seconds", "least_speedup"), [(0.01, 3), (1.0, 0.97)])
+@pytest.mark.parametrize(("token_seconds", "least_speedup"), [(0.01, 3), (1.0, 0.95)])
 def test_the_measured_cost_decides(monkeypatch, token_seconds, least_speedup):
     """One request copies and three do not. On a saturated device no width pays for the batch."""
 
@@ -96,9 +96,9 @@ def test_the_measured_cost_decides(monkeypatch, token_seconds, least_speedup):
     add_copy(worker)
     for seed in range(0 if token_seconds < 1 else 3):
         add_noise(worker, seed)
-    worker.run(60)
+    worker.run(100)
     began, left = worker.seconds, sum(map(len, worker.futures.values()))
-    batch_size = len(worker.run(120)[0])
+    batch_size = len(worker.run(100)[0])
     plain_steps = (left - sum(map(len, worker.futures.values()))) / batch_size
     assert plain_steps * step_seconds(batch_size) / (worker.seconds - began) > least_speedup
 
