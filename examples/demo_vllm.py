@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tests.rigs.demo import CODE_EDIT, PROSE, Workload, prompt, report_differences
-from tests.rigs.vllm import VLLM, speculate
+from tests.rigs.vllm import VLLM, accepted_by_step, speculate
 
 TOKEN_COST = 0.1
 DRAFT_TOKENS = 8
@@ -27,19 +27,11 @@ class Work(NamedTuple):
 
 
 def run(server, workload):
-    """Returns the output and the work, without the steps that ran on past the output's end."""
     first = len(server.steps())
     [output] = server.generate(workload.prompts, workload.max_new_tokens)
     drafts = (step["drafts"][0] for step in server.steps()[first:] if not step["prefill"])
-    steps = verified = 0
-    position = 1
-    while position < len(output):
-        draft = next(drafts)
-        steps, verified = steps + 1, verified + len(draft)
-        while draft and position + 1 < len(output) and draft.pop(0) == output[position]:
-            position += 1
-        position += 1
-    return [output], Work(steps, verified, accepted=len(output) - 1 - steps)
+    verified, accepted = zip(*accepted_by_step(drafts, output), strict=True)
+    return [output], Work(len(verified), sum(map(len, verified)), sum(accepted))
 
 
 def main():

@@ -5,11 +5,13 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from os.path import commonprefix
 from pathlib import Path
 
 from tests.rigs.server import Server, model_path
 
 RIG_ENV = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # each spawned process imports vLLM anew
 COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 MODEL_NAME = "rig"
 SMALL = (
@@ -29,7 +31,7 @@ class VLLM(Server):
         self._steps = tempfile.TemporaryDirectory()
         super().__init__(
             [*COMMAND, "serve", model or model_path(), *SMALL, *arguments],
-            {**RIG_ENV, "RIG_STEPS": self._steps.name, **(env or {})},
+            {**RIG_ENV, **FORK, "RIG_STEPS": self._steps.name, **(env or {})},
             "/health",
         )
 
@@ -59,3 +61,29 @@ class VLLM(Server):
         for name, value in re.findall(r"^vllm:(\w+)_total\S* (\S+)$", self.call("/metrics"), re.M):
             totals[name] += int(float(value))
         return totals
+
+
+def accepted_by_step(drafts, output):
+    """One request's decode steps as (draft, accepted), less any that ran past the output's end."""
+    position = 1
+    for draft in drafts:
+        if position == len(output):
+            return
+        accepted = len(commonprefix([draft, output[position:-1]]))
+        position += accepted + 1
+        yield draft, accepted
+
+
+def random_model(folder, model_type, **shape):
+    """A tiny model with random weights, large enough that its output depends on its context."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model_path())
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": len(tokenizer)}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    config = AutoConfig.for_model(model_type, initializer_range=0.2, **sizes | heads | shape)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder

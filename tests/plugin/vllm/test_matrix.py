@@ -1,9 +1,11 @@
 """Other ways to run the real server, each against plain decoding."""
 
+from itertools import pairwise
+
 import pytest
 
-from tests.rigs.vllm import VLLM, speculate
-from tests.rigs.vllm_traffic import Watch, expected, mixed_batch, structured_batch
+from tests.rigs.vllm import VLLM, accepted_by_step, random_model, speculate
+from tests.rigs.vllm_traffic import PROMPTS, PROSE, Watch, expected, mixed_batch, structured_batch
 
 pytestmark = pytest.mark.slow
 
@@ -37,18 +39,37 @@ def test_with_exact_lengths_no_padding_is_verified(plain, arguments, way):
         assert structured_batch(server) == expected(plain, structured_batch)
 
 
-@pytest.mark.parametrize("arguments", [LAGGED, (*speculate(), SYNC)], ids=["async", "sync"])
-def test_tensor_parallel_ranks_draft_and_trim_alike_at_a_measured_cost(plain, arguments):
-    # The model's three KV heads do not divide by two, so this one has random weights.
-    shape = '{"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}'
-    model = ("--load-format", "dummy", "--hf-overrides", shape, "--tensor-parallel-size", 2)
-    with VLLM(*model) as reference, VLLM(*model, *arguments) as server:
-        watch = Watch(server)
-        assert mixed_batch(server) == mixed_batch(reference)
-        server.generate("One more request, by whose end both ranks have written the batch down", 1)
-        first, second = server.steps(0)[:-1], server.steps(1)
-        assert first == second[: len(first)]
-        assert len(lengths(watch)) > 2
+def babble(server, prompts):
+    """With few tokens to choose from, a random model repeats itself now and then."""
+    return server.generate(prompts, 48, allowed_token_ids=[*range(11, 19)])
+
+
+def test_tensor_parallel_ranks_draft_and_trim_alike_at_a_measured_cost(tmp_path):
+    model = random_model(tmp_path, "llama")  # the trained one has three KV heads
+    with VLLM(model=model) as reference:
+        outputs = babble(reference, PROMPTS)
+    for arguments in (LAGGED, (*speculate(), SYNC)):
+        with VLLM(*arguments, "--tensor-parallel-size", 2, model=model) as server:
+            watch = Watch(server)
+            assert babble(server, PROMPTS) == outputs
+            assert len(lengths(watch)) > 2
+            first = server.steps(0)
+            babble(server, [[1]])  # by whose end the other rank has written those steps down
+            assert server.steps(1)[: len(first)] == first
+
+
+def test_a_recurrent_model_steps_without_a_draft_after_accepted_ones(tmp_path):
+    mamba = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
+    dense = {"num_local_experts": 0, "shared_intermediate_size": 128}
+    layers = ["mamba", "attention"]
+    model = random_model(tmp_path, "granitemoehybrid", layer_types=layers, **mamba, **dense)
+    with VLLM(model=model) as reference:
+        [output] = babble(reference, PROSE)
+    with VLLM(*speculate(), model=model, env={"ECHODRAFT_TOKEN_COST": "0.25"}) as server:
+        assert babble(server, PROSE) == [output]
+        drafts = [step["drafts"][0] for step in server.steps()[1:]]
+    steps = accepted_by_step(drafts, output)
+    assert any(accepted and not draft for (_, accepted), (draft, _) in pairwise(steps))
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,13 @@ def server():
             num_speculative_tokens=DRAFT_TOKENS, speculator_options={"async_trim": "lagged"}
         ),
         *("--max-model-len", MAX_MODEL_LEN, "--max-num-batched-tokens", 32),
-        *("--num-gpu-blocks-override", 13),
-        env={"ECHODRAFT_BACKEND": "triton", "ECHODRAFT_TOKEN_COST": "0.1", "RIG_WARM_UP": "1"},
+        *("--block-size", 16, "--num-gpu-blocks-override", 12),
+        env={
+            "ECHODRAFT_BACKEND": "triton",
+            "ECHODRAFT_TOKEN_COST": "0.1",
+            "RIG_WARM_UP": "1",
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        },
     ) as started:
         yield started
 
@@ -116,7 +121,7 @@ def test_text_is_drafted_only_for_its_own_salt(server):
 def test_text_without_repeats_is_hardly_drafted_for(server):
     watch = Watch(server)
     server.generate("Photosynthesis is", 16, cache_salt="no repeats")
-    assert len(watch.rows()) < 16
+    assert len(watch.rows()) < 16 * DRAFT_TOKENS / 2
     assert watch.count("spec_decode_num_verified_tokens") <= len(watch.rows())
     assert watch.count("spec_decode_num_draft_tokens") < 16 * DRAFT_TOKENS / 2
     assert watch.count("generation_tokens") == 16

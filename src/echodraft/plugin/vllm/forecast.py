@@ -10,6 +10,7 @@ UNKNOWN = -1.0  # in place of the chances of a request whose first draft is stil
 # Drafts are of one kind if the tokens that they expect to have accepted lie between two of these.
 _EDGES = np.array([UNKNOWN / 2, 0.05, 0.15, 0.3, 0.6, 1, 2, 4, 6])
 _MEMORY = 512  # drafts of a kind after which the earlier ones count half
+_OWN_WEIGHT = 8  # a draft stands for this many of its kind, so that the first few cannot mislead
 
 
 class Forecast:
@@ -29,9 +30,9 @@ class Forecast:
         self._counts *= weights
 
     def predict(self, earlier: Chances) -> Chances:
-        """The mean of what followed their kinds, with each draft itself counted in once."""
-        kinds = _kinds(earlier)
-        return (self._sums[kinds] + earlier.clip(0)) / (self._counts[kinds] + 1)
+        """The mean of what followed their kinds, with each draft itself counted in."""
+        kinds, own = _kinds(earlier), _OWN_WEIGHT * earlier.clip(0)
+        return (self._sums[kinds] + own) / (self._counts[kinds] + _OWN_WEIGHT)
 
 
 def _kinds(chances: Chances) -> NDArray[np.intp]:

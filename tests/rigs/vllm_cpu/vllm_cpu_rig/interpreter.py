@@ -7,7 +7,7 @@ import random
 from unittest import mock
 
 import numpy as np
-from triton.runtime import interpreter
+from triton.runtime import autotuner, interpreter
 
 BUILDER = interpreter.interpreter_builder
 
@@ -78,3 +78,28 @@ def strict(seed=0):
         checked("create_atomic_rmw", 3),
     ):
         yield launches
+
+
+def let_grids_set_arguments():
+    """A grid function may put tensors among a launch's arguments, as vLLM's convolution does."""
+    launch = interpreter.GridExecutor.__call__
+
+    def launch_converting(self, *args, **kwargs):
+        if callable(grid := self.grid):
+
+            def converting_grid(arguments):
+                size = grid(arguments)
+                for name, value in arguments.items():
+                    if hasattr(value, "data_ptr"):
+                        arguments[name] = interpreter._implicit_cvt(value)
+                return size
+
+            self.grid = converting_grid
+        return launch(self, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = launch_converting
+
+
+def skip_autotuning():
+    """There is no device to time on, so all of a kernel's configurations tie."""
+    autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3

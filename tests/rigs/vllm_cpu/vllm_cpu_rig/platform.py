@@ -43,4 +43,6 @@ class RigPlatform(Platform):
         from vllm_cpu_rig import interpreter, sampling
 
         interpreter.speed_up()
+        interpreter.skip_autotuning()
+        interpreter.let_grids_set_arguments()
         sampling.install()
