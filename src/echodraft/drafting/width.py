@@ -61,6 +61,12 @@ class WidthPolicy:
     def costs(self, batch_size: int) -> list[float]:
         return self._fixed or self._measured.costs(batch_size)
 
+    def speedup(self, batch_size: int) -> float:
+        """What recent steps were expected to gain over plain ones, and at least 1."""
+        progress, costs = self._progress[batch_bucket(batch_size)], self.costs(batch_size)
+        time = sum(steps * costs[index] for index, steps in progress.steps.items())
+        return max(progress.tokens / time, 1.0)
+
     def drafting_cost(self, batch_size: int) -> float:
         """The token cost to draft at.
 
@@ -93,8 +99,7 @@ class WidthPolicy:
         accepted = [0.0, *probabilities.sum(axis=0).cumsum().tolist()]
         tokens = [1 + accepted[width - 1] / batch_size for width in self._widths]
         costs = self.costs(batch_size)
-        time = sum(steps * costs[index] for index, steps in progress.steps.items())
-        speedup = max(progress.tokens / time, 1.0)
+        speedup = self.speedup(batch_size)
         gains = [count / speedup - cost for count, cost in zip(tokens, costs, strict=True)]
         choice = gains.index(max(gains))
         progress.idle_steps = 0 if choice else progress.idle_steps + 1

@@ -90,15 +90,17 @@ class Planner:
         """
         batch_size = len(request_ids)
         chances = self._chances[self._rows(request_ids)]
+        cutoff = self._token_cost(batch_size)
         if self._resting:
             chances[:] = 0
-        else:
-            chances = self._forecast.predict(chances) if self._forecast else chances.clip(0)
-        worthwhile: NDArray[np.intp] = (chances > self._token_cost(batch_size)).sum(axis=1)
+        elif self._forecast:
+            chances = self._forecast.predict(chances)
+            cutoff *= self._policy.speedup(batch_size)  # as the drafter cuts a real draft
+        worthwhile: NDArray[np.intp] = (chances > cutoff).sum(axis=1)
         if graph_widths is None:
             return worthwhile
 
-        wanted = 1 if self._resting else self._policy.choose(chances)
+        wanted = 1 if self._resting else self._policy.choose(chances.clip(0))
         previous = self.width
         self.width = next((width for width in graph_widths if width >= wanted), wanted)
         # Costs are measured where the width changes, so such a step runs at just that width.
