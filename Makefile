@@ -7,12 +7,14 @@ VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
 DEV := $(VENVS)/dev/bin
 SGLANG := $(VENVS)/sglang/bin
+DEMO_ENV := $(VENVS)/$(ENGINE:-npu=)
 SGLANG_RIG := tests/rigs/sglang_cpu
 VLLM := $(VENVS)/vllm/bin
 VLLM_RIG := tests/rigs/vllm_cpu
 
 # Tests that import an engine run in that engine's environment, the rest in `dev`.
-SGLANG_TESTS := tests/plugin/sglang
+SGLANG_TESTS := tests/plugin/sglang tests/verify
+ASCEND_TESTS := tests/platforms
 VLLM_TESTS := tests/plugin/vllm
 KERNEL_TESTS := tests/kernels
 # Besides the one that vLLM pins.
@@ -22,22 +24,22 @@ SELECT := -m "not slow"
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-all test-fast test-sglang lint format lock clean
+.PHONY: help demo test test-all test-fast test-sglang test-ascend benchmark lint format lock clean
 .PHONY: test-kernels test-vllm test-tritons test-gpu
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
-demo: $(VENVS)/$(ENGINE)/.ready  ## Serve a small model with and without echodraft, and compare
-	$(VENVS)/$(ENGINE)/bin/python -m examples.demo_$(ENGINE)
+demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
+	$(DEMO_ENV)/bin/python -m examples.demo_$(subst -,_,$(ENGINE))
 
-test: test-fast test-kernels test-vllm test-sglang  ## Lint, unit tests and the real engines
+test: test-fast test-sglang test-ascend test-kernels test-vllm  ## Lint, unit tests and the real engines
 
 test-all: SELECT :=
 test-all: test test-tritons  ## The same, with the slow engine matrices
 
 test-fast: lint  ## Lint and the tests that need no engine
-	$(DEV)/pytest tests --ignore=$(SGLANG_TESTS) --ignore=$(VLLM_TESTS) --ignore=$(KERNEL_TESTS) $(SELECT)
+	$(DEV)/pytest tests $(addprefix --ignore=,$(SGLANG_TESTS) $(ASCEND_TESTS) $(VLLM_TESTS) $(KERNEL_TESTS)) $(SELECT)
 
 test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
 	$(SGLANG)/pytest $(SGLANG_TESTS) $(SELECT)
@@ -56,6 +58,15 @@ test-tritons: $(VENVS)/vllm/.ready $(OTHER_TRITONS:%=$(VENVS)/triton-%)  ## The 
 
 test-gpu: $(VENVS)/vllm/.ready  ## The Triton kernels on this machine's GPU
 	TRITON_INTERPRET=0 $(VLLM)/pytest $(KERNEL_TESTS)/test_identity.py $(KERNEL_TESTS)/test_benchmark.py
+
+test-ascend: $(VENVS)/sglang/.ready  ## The tests on real SGLang and the pretend Ascend
+	$(SGLANG)/pytest $(ASCEND_TESTS) $(SELECT)
+
+benchmark: $(VENVS)/sglang/.ready  ## The drafter's quality, speed and ageing on TRACES="FILE..."
+	PATH="$(abspath $(SGLANG)):$$PATH" $(SGLANG)/python benchmarks/quality.py $(TRACES)
+	$(SGLANG)/python benchmarks/speed.py $(TRACES)
+	$(SGLANG)/python benchmarks/ageing.py $(TRACES)
+	$(SGLANG)/python benchmarks/tree_fallback.py
 
 lint: $(VENVS)/dev/.ready  ## ruff on all code, mypy on the source
 	$(DEV)/ruff check

@@ -5,21 +5,13 @@ import os
 
 import pytest
 
-from tests.rigs.server import LOOPBACK, model_path
+from tests.rigs.server import LOOPBACK
 from tests.rigs.sglang import CPU_ENV, NGRAM, SGLang
 
 # SGLang reads these when it is imported.
 os.environ.update(LOOPBACK | CPU_ENV)
 
-from tests.plugin.sglang.prompts import CONTEXT_LENGTH, SHARED, STARTUP_DOCUMENT
-
-
-@pytest.fixture(scope="session")
-def encode():
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(f"{model_path()}/tokenizer.json")
-    return lambda text: tokenizer.encode(text).ids
+from tests.plugin.sglang.prompts import CONTEXT_LENGTH, SHARED, STARTUP_DOCUMENT, STEADY
 
 
 @pytest.fixture(scope="session")
@@ -31,17 +23,18 @@ def plain():
 
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
-    """As on an accelerator: overlap scheduling and graphs are on. Our flags have their defaults."""
+    """As on an accelerator: overlap scheduling and graphs are on."""
     corpus = tmp_path_factory.mktemp("corpus") / "documents.jsonl"
     corpus.write_text(json.dumps(STARTUP_DOCUMENT) + "\n")
     arguments = (
-        *("--context-length", CONTEXT_LENGTH, "--chunked-prefill-size", 128),
+        *("--context-length", CONTEXT_LENGTH, "--chunked-prefill-size", 512),
         *("--cuda-graph-bs-decode", 1, 2, 4, "--enable-metrics", "--decode-log-interval", 1),
         *("--speculative-ngram-external-corpus-path", corpus),
         *("--speculative-ngram-external-sam-budget", 4),
         *("--speculative-ngram-external-corpus-max-tokens", 2000),
     )
-    with SGLang(*NGRAM, *SHARED, *arguments, features=("overlap", "graphs", "recorder")) as server:
+    features = "overlap", "graphs", "recorder"
+    with SGLang(*NGRAM, *SHARED, *arguments, env=STEADY, features=features) as server:
         yield server
 
 
@@ -49,3 +42,12 @@ def shared_server(tmp_path_factory):
 def server(shared_server):
     shared_server.flush()
     return shared_server
+
+
+@pytest.fixture
+def configure():
+    """Publishes a configuration, as a scheduler has one."""
+    from sglang.srt.runtime_context import get_context
+
+    with get_context().override_server_args(speculative_algorithm="NGRAM"):
+        yield lambda **fields: get_context().override("test", **fields)

@@ -22,6 +22,7 @@ from echodraft.flags import read_flags
 from echodraft.plugin.sglang.backends import reads_full_mask, verify_backend
 from echodraft.plugin.sglang.histories import Histories, Tips
 from echodraft.plugin.sglang.ladder import Ladder, fixed_width_reason
+from echodraft.plugin.sglang.sampling import describe_sampling
 from echodraft.plugin.sglang.timing import StepTimer
 from echodraft.plugin.sglang.verify_input import VerifyInput
 
@@ -31,13 +32,17 @@ logger = logging.getLogger("echodraft")
 class EchodraftWorker(NGRAMWorker):
     """Drafts and sets the width. The stock worker still verifies, accepts and commits."""
 
+    draft_token_num: int  # the stock step reads the width from here
+    _ladder: Ladder
+    _timer: StepTimer
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._flags = read_flags()
         self._max_width: int = self.draft_token_num
-        self._backend_name, self._backend = verify_backend(
-            *attention_backends(), get_spec().speculative_attention_mode
-        )
+        prefill, decode = attention_backends()
+        mode = get_spec().speculative_attention_mode
+        self._backend_name, self._backend = verify_backend(prefill, decode, mode)
         self._config = DraftConfig(
             max_draft_tokens=self._max_width - 1,
             shape="tree" if self.topk > 1 and self._backend.trees != "never" else "chain",
@@ -169,8 +174,9 @@ class EchodraftWorker(NGRAMWorker):
         return (
             f"echodraft {metadata.version('echodraft')} is active: {self._config.shape}s on "
             f"{self._backend_name}, {widths}, graphs {'on' if self._ladder.captured else 'off'}, "
-            f"{self._config.memory_mb:g} MiB of memory. SGLang's NGRAM limits apply: at most "
-            f"{self.max_batch_size} running requests (48 unless --max-running-requests is set), "
+            f"{self._config.memory_mb:g} MiB of memory, {describe_sampling()}. "
+            f"SGLang's NGRAM limits apply: at most {self.max_batch_size} "
+            "running requests (48 unless --max-running-requests is set), "
             "and no mixed chunked prefill."
         )
 
