@@ -5,12 +5,18 @@ import re
 import sys
 import tempfile
 from collections import Counter
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 from tests.rigs.server import Server, model_path
 
-RIG_ENV = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+RIG_ENV = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # on a CPU it spends minutes in a C++ compiler
+    "TRITON_INTERPRET": "1",
+}
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # each spawned process imports vLLM anew
 COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 MODEL_NAME = "rig"
@@ -69,7 +75,7 @@ def accepted_by_step(drafts, output):
     for draft in drafts:
         if position == len(output):
             return
-        accepted = len(commonprefix([draft, output[position:-1]]))
+        accepted = sum(takewhile(bool, map(eq, draft, output[position:-1])))
         position += accepted + 1
         yield draft, accepted
 

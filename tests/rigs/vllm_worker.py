@@ -37,7 +37,7 @@ def make_config(speculative=None, graphs=False, **arguments):
         speculative_config={"method": "echodraft", **(speculative or {})},
         **arguments,
     )
-    with mock.patch.object(type(current_platform), "support_static_graph_mode", lambda *_: True):
+    with mock.patch.object(type(current_platform), "support_static_graph_mode", return_value=True):
         return engine.create_engine_config()
 
 
@@ -47,7 +47,7 @@ def _graph_manager(config, query_lens):
         config.uniform_decode_query_len
     )
     with (
-        mock.patch.object(cudagraph_utils, "get_pp_group", lambda: ONE_RANK),
+        mock.patch.object(cudagraph_utils, "get_pp_group", return_value=ONE_RANK),
         mock.patch.object(cudagraph_utils, "current_platform", mock.Mock()),
     ):
         manager = cudagraph_utils.CudaGraphManager(config, torch.device("cpu"), mode, query_lens)

@@ -82,7 +82,7 @@ def scan_kernel(state, history, slots, wanted):
     slot = tl.load(slots + row).to(tl.int64)
     tokens = history.tokens + slot * history.stride
     length = tl.where(tl.load(wanted + row) > 0, tl.load(history.lengths + slot), 0)
-    ranking = tl.zeros([m.LANES], tl.int64)
+    ranking = tl.full([m.LANES], 0, tl.int64)
     end = length - part * s.SCAN_BLOCK
     while end > 1:
         ranking = _rank_block(tokens, length, end, ranking)

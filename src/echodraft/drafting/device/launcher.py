@@ -84,7 +84,7 @@ class Launcher:
         token_cost: float,
         max_tokens: int,
     ) -> s.Drafts:
-        """Draft for those of the distinct, settled `slots` [rows] where `wanted` [rows] is positive.
+        """Draft for the distinct, settled `slots` [rows] where `wanted` [rows] is positive.
 
         `longest` estimates the longest history. It sets how many programs scan, not what they
         find. The result has a row for every slot, and the next call overwrites it.
@@ -92,7 +92,7 @@ class Launcher:
         rows = len(slots)
         parts = min(triton.cdiv(max(longest, 1), s.SCAN_BLOCK), s.SCAN_PARTS)
         cost = round(token_cost * m.PROBABILITY_ONE)
-        scan_kernel[(rows, parts)](self.state, self._history, slots, wanted)
+        scan_kernel[(rows, parts)](self.state, self._history, slots, wanted, num_warps=8)
         grow_kernel[(rows,)](
             self.state,
             self._history,

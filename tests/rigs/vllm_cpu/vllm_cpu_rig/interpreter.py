@@ -58,6 +58,9 @@ def strict(seed=0):
         edges[:] = [np.array(spans, np.uint64).ravel()]
         return launch(self, *args, **kwargs)
 
+    def next_program(*_):
+        set_index(*order.pop())
+
     def checked(name, mask_index):
         access = getattr(BUILDER, name)
 
@@ -72,7 +75,7 @@ def strict(seed=0):
 
     with (
         mock.patch.object(interpreter.GridExecutor, "__call__", shuffled_launch),
-        mock.patch.object(BUILDER, "set_grid_idx", lambda *_: set_index(*order.pop())),
+        mock.patch.object(BUILDER, "set_grid_idx", next_program),
         checked("create_masked_load", 1),
         checked("create_masked_store", 2),
         checked("create_atomic_rmw", 3),
