@@ -35,6 +35,18 @@ def save_recurrent_model(folder):
     return _save(Lfm2ForCausalLM(config), folder)
 
 
+def save_random_model(folder, model_type, **shape):
+    """Two layers, with weights large enough that the output depends on the context."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 49152}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    config = AutoConfig.for_model(model_type, initializer_range=0.2, **sizes | heads | shape)
+    torch.manual_seed(0)
+    return _save(AutoModelForCausalLM.from_config(config), folder)
+
+
 def save_lora_adapter(folder):
     """An adapter for the test model that changes nothing."""
     import torch

@@ -78,18 +78,3 @@ def accepted_by_step(drafts, output):
         accepted = sum(takewhile(bool, map(eq, draft, output[position:-1])))
         position += accepted + 1
         yield draft, accepted
-
-
-def random_model(folder, model_type, **shape):
-    """A tiny model with random weights, large enough that its output depends on its context."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(model_path())
-    tokenizer.save_pretrained(folder)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": len(tokenizer)}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    config = AutoConfig.for_model(model_type, initializer_range=0.2, **sizes | heads | shape)
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return folder

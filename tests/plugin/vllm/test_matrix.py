@@ -4,7 +4,9 @@ from itertools import pairwise
 
 import pytest
 
-from tests.rigs.vllm import VLLM, accepted_by_step, random_model, speculate
+from tests.rigs.models import save_random_model
+from tests.rigs.sampling import COIN_FLIPS, MAX_SCORE, worst_score
+from tests.rigs.vllm import VLLM, accepted_by_step, speculate
 from tests.rigs.vllm_traffic import PROMPTS, PROSE, Watch, expected, mixed_batch, structured_batch
 
 pytestmark = pytest.mark.slow
@@ -45,7 +47,7 @@ def babble(server, prompts):
 
 
 def test_tensor_parallel_ranks_draft_and_trim_alike_at_a_measured_cost(tmp_path):
-    model = random_model(tmp_path, "llama")  # the trained one has three KV heads
+    model = save_random_model(tmp_path, "llama")  # the trained one has three KV heads
     with VLLM(model=model) as reference:
         outputs = babble(reference, PROMPTS)
     for arguments in (LAGGED, (*speculate(), SYNC)):
@@ -62,13 +64,16 @@ def test_a_recurrent_model_steps_without_a_draft_after_accepted_ones(tmp_path):
     mamba = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
     dense = {"num_local_experts": 0, "shared_intermediate_size": 128}
     layers = ["mamba", "attention"]
-    model = random_model(tmp_path, "granitemoehybrid", layer_types=layers, **mamba, **dense)
+    model = save_random_model(tmp_path, "granitemoehybrid", layer_types=layers, **mamba, **dense)
     with VLLM(model=model) as reference:
-        [output] = babble(reference, PROSE)
-    with VLLM(*speculate(), model=model, env={"ECHODRAFT_TOKEN_COST": "0.25"}) as server:
-        assert babble(server, PROSE) == [output]
-        drafts = [step["drafts"][0] for step in server.steps()[1:]]
-    steps = accepted_by_step(drafts, output)
+        [output] = reference.generate(PROSE, 24)
+    with VLLM(*speculate(), SYNC, model=model, env=FIXED_COST) as server:
+        # The memory learns how the output begins, so the drafts stop where it goes on.
+        for _ in range(2):
+            assert server.generate(PROSE, 12) == [output[:12]]
+        watch = Watch(server)
+        assert server.generate(PROSE, 24) == [output]
+        steps = accepted_by_step([draft for [draft] in watch.drafts()[1:]], output)
     assert any(accepted and not draft for (_, accepted), (draft, _) in pairwise(steps))
 
 
@@ -83,6 +88,16 @@ def test_padding_is_verified_but_not_counted(plain, arguments, env):
         assert lengths(watch) == {0, FULL_LENGTH}
         drafted = sum(token != 0 for token in watch.rows())
         assert watch.count("spec_decode_num_draft_tokens") <= drafted < len(watch.rows())
+
+
+def test_samples_at_drafted_positions_follow_the_model():
+    sampling = {"temperature": 1.0, "top_k": 8}
+    with VLLM(*LAGGED, "--max-num-seqs", 16, env={"ECHODRAFT_TOKEN_COST": "0.2"}) as server:
+        watch = Watch(server)
+        outputs = server.generate(COIN_FLIPS, 12, n=32, seed=0, **sampling)
+        accepted = watch.count("spec_decode_num_accepted_tokens")
+        assert 30 < accepted < watch.count("spec_decode_num_verified_tokens") - 30
+    assert worst_score(outputs, **sampling) < MAX_SCORE
 
 
 def test_a_schedule_of_draft_lengths_by_batch_size(plain):
