@@ -9,16 +9,23 @@ DEV := $(VENVS)/dev/bin
 SGLANG := $(VENVS)/sglang/bin
 DEMO_ENV := $(VENVS)/$(ENGINE:-npu=)
 SGLANG_RIG := tests/rigs/sglang_cpu
+VLLM := $(VENVS)/vllm/bin
+VLLM_RIG := tests/rigs/vllm_cpu
 
 # Tests that import an engine run in that engine's environment, the rest in `dev`.
 SGLANG_TESTS := tests/plugin/sglang tests/verify
 ASCEND_TESTS := tests/platforms
+VLLM_TESTS := tests/plugin/vllm
+KERNEL_TESTS := tests/kernels
+# Besides the one that vLLM pins.
+OTHER_TRITONS := 3.6.0 3.7.0 3.9.0
 SELECT := -m "not slow"
 
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-all test-fast test-sglang test-ascend benchmark lint format lock clean
+.PHONY: test-kernels test-vllm test-tritons test-gpu
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -26,16 +33,31 @@ help:  ## List the targets
 demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
 	$(DEMO_ENV)/bin/python -m examples.demo_$(subst -,_,$(ENGINE))
 
-test: test-fast test-sglang test-ascend  ## Lint, unit tests and the real engines
+test: test-fast test-sglang test-ascend test-kernels test-vllm  ## Lint, unit tests and the real engines
 
 test-all: SELECT :=
-test-all: test  ## The same, with the slow engine matrices
+test-all: test test-tritons  ## The same, with the slow engine matrices
 
 test-fast: lint  ## Lint and the tests that need no engine
-	$(DEV)/pytest tests $(addprefix --ignore=,$(SGLANG_TESTS) $(ASCEND_TESTS)) $(SELECT)
+	$(DEV)/pytest tests $(addprefix --ignore=,$(SGLANG_TESTS) $(ASCEND_TESTS) $(VLLM_TESTS) $(KERNEL_TESTS)) $(SELECT)
 
 test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
 	$(SGLANG)/pytest $(SGLANG_TESTS) $(SELECT)
+
+test-vllm: $(VENVS)/vllm/.ready  ## The tests on real vLLM
+	$(VLLM)/pytest $(VLLM_TESTS) $(SELECT)
+
+test-kernels: $(VENVS)/vllm/.ready  ## The Triton kernels: interpreted, and compiled for four GPUs
+	$(VLLM)/pytest $(KERNEL_TESTS) $(SELECT)
+
+test-tritons: $(VENVS)/vllm/.ready $(OTHER_TRITONS:%=$(VENVS)/triton-%)  ## The same on other Tritons
+	for version in $(OTHER_TRITONS); do \
+		PYTHONPATH=$(VENVS)/triton-$$version $(VLLM)/pytest $(KERNEL_TESTS) -m "not slow" \
+			--ignore=$(KERNEL_TESTS)/test_benchmark.py || exit; \
+	done
+
+test-gpu: $(VENVS)/vllm/.ready  ## The Triton kernels on this machine's GPU
+	TRITON_INTERPRET=0 $(VLLM)/pytest $(KERNEL_TESTS)/test_identity.py $(KERNEL_TESTS)/test_benchmark.py
 
 test-ascend: $(VENVS)/sglang/.ready  ## The tests on real SGLang and the pretend Ascend
 	$(SGLANG)/pytest $(ASCEND_TESTS) $(SELECT)
@@ -56,7 +78,7 @@ format: $(VENVS)/dev/.ready  ## Format the code and apply ruff's fixes
 	$(DEV)/ruff format
 
 lock: $(UV)  ## Pin each environment anew from its requirements.in
-	for folder in tests $(SGLANG_RIG); do \
+	for folder in tests $(SGLANG_RIG) $(VLLM_RIG); do \
 		$(UV) pip compile -q --python $(PYTHON) --no-annotate --custom-compile-command "make lock" \
 			pyproject.toml $$folder/requirements.in -o $$folder/requirements.txt || exit; \
 	done
@@ -80,3 +102,9 @@ $(VENVS)/dev/.ready: pyproject.toml tests/requirements.txt | $(UV)
 
 $(VENVS)/sglang/.ready: pyproject.toml $(SGLANG_RIG)/pyproject.toml $(SGLANG_RIG)/requirements.txt | $(UV)
 	$(call install,-r $(SGLANG_RIG)/requirements.txt -e $(SGLANG_RIG) sglang==1.0.1)
+
+$(VENVS)/vllm/.ready: pyproject.toml $(VLLM_RIG)/pyproject.toml $(VLLM_RIG)/requirements.txt | $(UV)
+	$(call install,-r $(VLLM_RIG)/requirements.txt -e $(VLLM_RIG) vllm==0.35.0)
+
+$(VENVS)/triton-%: | $(UV)
+	$(UV) pip install -q --python $(PYTHON) --no-deps --target $@ triton==$*

@@ -1,0 +1,115 @@
+"""Other ways to run the real server, each against plain decoding."""
+
+from itertools import pairwise
+
+import pytest
+
+from tests.rigs.models import save_random_model
+from tests.rigs.sampling import COIN_FLIPS, MAX_SCORE, worst_score
+from tests.rigs.vllm import VLLM, accepted_by_step, speculate
+from tests.rigs.vllm_traffic import PROMPTS, PROSE, Watch, expected, mixed_batch, structured_batch
+
+pytestmark = pytest.mark.slow
+
+SYNC = "--no-async-scheduling"
+FIXED_COST = {"ECHODRAFT_TOKEN_COST": "0.1"}
+LAGGED = speculate(speculator_options={"async_trim": "lagged"})
+FULL_LENGTH = 8
+
+
+def serve_as_plain(server, plain):
+    watch = Watch(server)
+    assert mixed_batch(server) == expected(plain, mixed_batch)
+    assert watch.count("spec_decode_num_accepted_tokens") > 20
+    assert min(watch.rows()) >= 0
+    return watch
+
+
+def lengths(watch):
+    return {len(draft) for step in watch.drafts() for draft in step}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "way"), [((SYNC,), "the scheduler gets"), ((), "the worker waits")]
+)
+def test_with_exact_lengths_no_padding_is_verified(plain, arguments, way):
+    with VLLM(*speculate(), *arguments, env=FIXED_COST) as server:
+        assert way in server.log
+        watch = serve_as_plain(server, plain)
+        assert 0 not in watch.rows()
+        assert len(lengths(watch)) > 3
+        assert structured_batch(server) == expected(plain, structured_batch)
+
+
+def babble(server, prompts):
+    """With few tokens to choose from, a random model repeats itself now and then."""
+    return server.generate(prompts, 48, allowed_token_ids=[*range(11, 19)])
+
+
+def test_tensor_parallel_ranks_draft_and_trim_alike_at_a_measured_cost(tmp_path):
+    model = save_random_model(tmp_path, "llama")  # the trained one has three KV heads
+    with VLLM(model=model) as reference:
+        outputs = babble(reference, PROMPTS)
+    for arguments in (LAGGED, (*speculate(), SYNC)):
+        with VLLM(*arguments, "--tensor-parallel-size", 2, model=model) as server:
+            watch = Watch(server)
+            assert babble(server, PROMPTS) == outputs
+            assert len(lengths(watch)) > 2
+            first = server.steps(0)
+            babble(server, [[1]])  # by whose end the other rank has written those steps down
+            assert server.steps(1)[: len(first)] == first
+
+
+def test_a_recurrent_model_steps_without_a_draft_after_accepted_ones(tmp_path):
+    mamba = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
+    dense = {"num_local_experts": 0, "shared_intermediate_size": 128}
+    layers = ["mamba", "attention"]
+    model = save_random_model(tmp_path, "granitemoehybrid", layer_types=layers, **mamba, **dense)
+    with VLLM(model=model) as reference:
+        [output] = reference.generate(PROSE, 24)
+    with VLLM(*speculate(), SYNC, model=model, env=FIXED_COST) as server:
+        # The memory learns how the output begins, so the drafts stop where it goes on.
+        for _ in range(2):
+            assert server.generate(PROSE, 12) == [output[:12]]
+        watch = Watch(server)
+        assert server.generate(PROSE, 24) == [output]
+        steps = accepted_by_step([draft for [draft] in watch.drafts()[1:]], output)
+    assert any(accepted and not draft for (_, accepted), (draft, _) in pairwise(steps))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env"),
+    [((), {"ECHODRAFT_TRIM": "0"}), (("--pipeline-parallel-size", 2), {})],
+    ids=["no trimming", "pipeline"],
+)
+def test_padding_is_verified_but_not_counted(plain, arguments, env):
+    with VLLM(*speculate(), *arguments, env=env) as server:
+        watch = serve_as_plain(server, plain)
+        assert lengths(watch) == {0, FULL_LENGTH}
+        drafted = sum(token != 0 for token in watch.rows())
+        assert watch.count("spec_decode_num_draft_tokens") <= drafted < len(watch.rows())
+
+
+def test_samples_at_drafted_positions_follow_the_model():
+    sampling = {"temperature": 1.0, "top_k": 8}
+    with VLLM(*LAGGED, "--max-num-seqs", 16, env={"ECHODRAFT_TOKEN_COST": "0.2"}) as server:
+        watch = Watch(server)
+        outputs = server.generate(COIN_FLIPS, 12, n=32, seed=0, **sampling)
+        accepted = watch.count("spec_decode_num_accepted_tokens")
+        assert 30 < accepted < watch.count("spec_decode_num_verified_tokens") - 30
+    assert worst_score(outputs, **sampling) < MAX_SCORE
+
+
+def test_a_schedule_of_draft_lengths_by_batch_size(plain):
+    schedule = speculate(num_speculative_tokens_per_batch_size=[[1, 2, 5], [3, 4, 2]])
+    with VLLM(*schedule) as server:
+        assert max(lengths(serve_as_plain(server, plain))) <= 5
+
+
+def test_switched_off_it_is_the_stock_speculator(plain):
+    with VLLM(*LAGGED, env={"ECHODRAFT": "0"}) as server:
+        watch = Watch(server)
+        assert mixed_batch(server) == expected(plain, mixed_batch)
+        assert lengths(watch) == {0, FULL_LENGTH}
+        assert 0 not in watch.rows()
+        assert "echodraft: up to" not in server.log
