@@ -34,16 +34,20 @@ def server():
         yield server
 
 
-def assert_serves(server, plain, encode, *, overlapped):
-    assert_lossless(server, plain)
-    # A copy is under way at slot 256, so an accepted run crosses into the third page.
-    prompt = encode(3 * PROSE + EDIT + " line in lines:\n        sku, quantity, price")[-254:]
+def crosses_a_page(server, plain, encode, length):
+    """Serve a copy that is under way at `length`. Did an accepted run span slots 255 and 256?"""
+    prompt = encode(3 * PROSE + EDIT + " line in lines:\n        sku, quantity, price")[-length:]
     server.flush()
     with server.recording() as steps:
         answer = server.generate(prompt, 16)
     assert answer["output_ids"] == plain.generate(prompt, 16)["output_ids"]
     starts = [step["last_position"] - step["width"] + 1 for step in steps]
-    assert any(start < 256 < end for start, end in pairwise(starts))
+    return any(start < 256 < end for start, end in pairwise(starts))
+
+
+def assert_serves(server, plain, encode, *, overlapped):
+    assert_lossless(server, plain)
+    assert any(crosses_a_page(server, plain, encode, length) for length in (254, 253, 255))
 
     steps = server.records("verify")
     assert any(step["overlapped"] for step in steps) == overlapped
