@@ -78,9 +78,9 @@ def test_retracted_requests_resume(plain, features):
 
 
 def test_two_ranks_draft_trim_and_sample_alike_while_a_corpus_loads(plain):
-    arguments = "--tp-size", 2
+    env = MEASURED | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     with (
-        ngram(*arguments, env=MEASURED, features=("overlap", "uneven_ranks")) as server,
+        ngram("--tp-size", 2, env=env, features=("overlap", "uneven_ranks")) as server,
         ThreadPoolExecutor() as pool,
     ):
         assert_lossless(server, plain)
@@ -100,7 +100,10 @@ def test_two_ranks_draft_trim_and_sample_alike_while_a_corpus_loads(plain):
 
 def test_disaggregated_decode_drafts_from_a_prompt_that_it_never_prefilled(encode):
     """SGLang's fake transfer leaves the KV as it is, so the reference is such a server too."""
-    arguments = "--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"
+    arguments = (
+        *("--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"),
+        *("--disaggregation-decode-retraction-backup", "cpu_tensor"),
+    )
     fields = {"bootstrap_room": 1}
     with SGLang(*SHARED, *arguments) as server:
         expected = server.generate(EDIT, TOKENS, {"ignore_eos": True}, **fields)["output_ids"]
@@ -117,7 +120,7 @@ def test_a_recurrent_model_survives_a_step_with_no_draft_after_accepted_ones(tmp
     with SGLang(*SHARED, "--disable-radix-cache", **options) as server:
         expected = server.generate(PROSE, TOKENS)["output_ids"]
     options["env"]["ECHODRAFT_TOKEN_COST"] = "0.3"
-    with ngram("--disable-radix-cache", **options) as server:
+    with ngram("--disable-radix-cache", features=("recurrent",), **options) as server:
         # The memory learns the first half, so the second run drafts that and then nothing.
         server.generate(PROSE, TOKENS // 2)
         with server.recording() as steps:
@@ -135,7 +138,8 @@ def test_a_recurrent_model_survives_a_step_with_no_draft_after_accepted_ones(tmp
 
 def test_a_lora_adapter_has_its_own_memory(plain, tmp_path):
     adapter = save_lora_adapter(tmp_path)
-    with ngram("--lora-paths", f"blank={adapter}", "--lora-backend", "torch_native") as server:
+    arguments = "--lora-paths", f"blank={adapter}", "--lora-backend", "torch_native"
+    with ngram(*arguments, features=("unpinned",)) as server:
         runs = [server.generate(PROSE, TOKENS, lora_path=name) for name in (None, "blank", "blank")]
     assert ids(runs) == [reference(plain)[1]] * 3
     base, first, second = (run["meta_info"]["spec_num_correct_drafts"] for run in runs)
