@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from echodraft.drafting import model as m
-from echodraft.kernels.state import SCAN_BLOCK, SCAN_PARTS
+from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_PARTS
 from tests.rigs.demo import prompt
 from tests.rigs.twins import Twins
 

@@ -8,7 +8,7 @@ from echodraft import DraftConfig, Drafter
 from echodraft.drafting.device import launcher as launcher_module
 from echodraft.drafting.device.launcher import Launcher
 from echodraft.drafting.model import PROBABILITY_ONE
-from echodraft.kernels.state import SCAN_BLOCK
+from echodraft.kernels.drafter.state import SCAN_BLOCK
 
 CONFIG = DraftConfig(max_draft_tokens=3, memory_mb=0.01)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from echodraft import DraftConfig, Drafter
-from echodraft.kernels import state as s
+from echodraft.kernels.drafter import state as s
 
 _CLOCKS = {
     "tokens": s.TOKENS,

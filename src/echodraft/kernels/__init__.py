@@ -1,1 +1,1 @@
-"""The drafter as Triton kernels. `drafting/host/` is their reference, bit for bit."""
+"""Triton kernels, one folder an operation."""

@@ -7,10 +7,10 @@ import triton.language as tl
 from echodraft.drafting import model as m
 from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.prior import load_prior
-from echodraft.kernels import state as s
-from echodraft.kernels.grow import grow_kernel
-from echodraft.kernels.scan import scan_kernel
-from echodraft.kernels.settle import (
+from echodraft.kernels.drafter import state as s
+from echodraft.kernels.drafter.grow import grow_kernel
+from echodraft.kernels.drafter.scan import scan_kernel
+from echodraft.kernels.drafter.settle import (
     choose_kernel,
     claim_kernel,
     learn_kernel,

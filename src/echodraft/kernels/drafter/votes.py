@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from echodraft.drafting import model as m
-from echodraft.kernels import state as s
-from echodraft.kernels.integers import bit_length, bucket, mix, octave, seen_index
-from echodraft.kernels.memory import context_keys, fingerprint_of, overflow_index, row_of
+from echodraft.kernels.drafter import state as s
+from echodraft.kernels.drafter.integers import bit_length, bucket, mix, octave, seen_index
+from echodraft.kernels.drafter.memory import context_keys, fingerprint_of, overflow_index, row_of
 
 
 @triton.jit

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from echodraft.drafting import model as m
-from echodraft.kernels import state as s
-from echodraft.kernels.integers import token_at
-from echodraft.kernels.mixer import score
-from echodraft.kernels.scan import fill_lanes
-from echodraft.kernels.votes import continuations, gather_votes
+from echodraft.kernels.drafter import state as s
+from echodraft.kernels.drafter.integers import token_at
+from echodraft.kernels.drafter.mixer import score
+from echodraft.kernels.drafter.scan import fill_lanes
+from echodraft.kernels.drafter.votes import continuations, gather_votes
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from echodraft.drafting import model as m
-from echodraft.kernels import state as s
+from echodraft.kernels.drafter import state as s
 
 
 @triton.jit

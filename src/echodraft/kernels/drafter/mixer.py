@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from echodraft.drafting import model as m
-from echodraft.kernels import state as s
-from echodraft.kernels.integers import bit_length
-from echodraft.kernels.memory import sweep_span
+from echodraft.kernels.drafter import state as s
+from echodraft.kernels.drafter.integers import bit_length
+from echodraft.kernels.drafter.memory import sweep_span
 
 
 @triton.jit

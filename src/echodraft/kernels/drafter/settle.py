@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 
 from echodraft.drafting import model as m
-from echodraft.kernels import state as s
-from echodraft.kernels.integers import seen_index
-from echodraft.kernels.memory import age, choose_slots, claim_slots
-from echodraft.kernels.mixer import add_gradients, apply_gradients, decay, score
-from echodraft.kernels.votes import continuations, gather_votes
+from echodraft.kernels.drafter import state as s
+from echodraft.kernels.drafter.integers import seen_index
+from echodraft.kernels.drafter.memory import age, choose_slots, claim_slots
+from echodraft.kernels.drafter.mixer import add_gradients, apply_gradients, decay, score
+from echodraft.kernels.drafter.votes import continuations, gather_votes
 
 
 @triton.jit

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from echodraft.drafting import model as m
-from echodraft.kernels import state as s
-from echodraft.kernels.integers import mix
+from echodraft.kernels.drafter import state as s
+from echodraft.kernels.drafter.integers import mix
 
 
 @triton.jit

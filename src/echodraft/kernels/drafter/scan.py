@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from echodraft.drafting import model as m
-from echodraft.kernels import state as s
-from echodraft.kernels.integers import token_at
+from echodraft.kernels.drafter import state as s
+from echodraft.kernels.drafter.integers import token_at
 
 
 @triton.jit
