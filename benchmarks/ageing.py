@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from rich.console import Console
 from rich.table import Table
+from traces import parse_traces
 
 from echodraft import DraftConfig, Drafter
 from echodraft.replay.simulate import replay
-from echodraft.replay.trace import DEFAULT_TOKENIZER, load_encoder, read_turns
 
 BATCH = 64
 REQUEST_TOKENS = 512
@@ -56,12 +56,8 @@ def serve(drafter, text, disguise, tokens):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("traces", nargs="+", type=Path)
     parser.add_argument("--tokens", type=int, default=20_000_000)
-    parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
-    args = parser.parse_args()
-    encode = load_encoder(args.tokenizer)
-    traces = {path.name.split(".")[0]: list(read_turns(path, encode)) for path in args.traces}
+    args, traces = parse_traces(parser)
     text = np.concatenate([turn.output for turns in traces.values() for turn in turns])
     if len(text) < BATCH * REQUEST_TOKENS:
         parser.error(f"the traces must hold {BATCH * REQUEST_TOKENS} generated tokens")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numba
 import numpy as np
+from traces import parse_traces
 
 from echodraft import DraftConfig
 from echodraft.drafting import model as m
@@ -21,7 +22,6 @@ from echodraft.drafting.host.simd import load_token
 from echodraft.drafting.host.votes import gather_votes, lanes_for
 from echodraft.drafting.prior import PRIOR_PATH
 from echodraft.replay.simulate import replay
-from echodraft.replay.trace import DEFAULT_TOKENIZER, load_encoder, read_turns
 
 DRAFT_TOKENS = 16
 EPOCHS = 6
@@ -60,13 +60,13 @@ class Recorder:
 
     def __init__(self, prior, memory_mb=64, token_cost=0.02, private=False):
         config = DraftConfig(max_draft_tokens=DRAFT_TOKENS, shape="tree", memory_mb=memory_mb)
-        self.backend = HostBackend(config, prior)
+        self.backend = HostBackend(config, prior=prior)
         self.token_cost, self.private = token_cost, private
         self.scope, self.opening = 0, []
         self.buffer = np.empty(DRAFT_TOKENS * (HEADER + 2 * m.MAX_VOTES), np.int16)
         self.ballots, self.sizes = [], []
 
-    def start(self, request_id, prompt_ids):
+    def start(self, request_id, prompt_ids, _scope):
         prompt = prompt_ids.tolist()
         self.scope += self.private and prompt[: len(self.opening)] != self.opening
         self.opening, self.proposed = prompt, False
@@ -184,12 +184,9 @@ def fit(traces):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("traces", nargs="+", type=Path)
     parser.add_argument("--out", type=Path, default=PRIOR_PATH)
-    parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
-    args = parser.parse_args()
-    encode = load_encoder(args.tokenizer)
-    np.save(args.out, fit([list(read_turns(path, encode)) for path in args.traces]))
+    args, traces = parse_traces(parser)
+    np.save(args.out, fit([*traces.values()]))
 
 
 if __name__ == "__main__":

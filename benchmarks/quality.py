@@ -13,14 +13,16 @@ from unittest import mock
 
 import numpy as np
 from fit_prior import fit
-from peers import SglangNgram, VllmNgram, VllmSuffix
+from peers import RealSglangNgram, VllmSuffixCut
 from rich.console import Console
 from rich.table import Table
+from traces import parse_traces
 
 from echodraft import DraftConfig, Drafter
 from echodraft.drafting import prior
 from echodraft.replay.simulate import TOKEN_COSTS, replay
-from echodraft.replay.trace import DEFAULT_TOKENIZER, load_encoder, read_turns
+from echodraft.replay.stock.sglang import SglangNgram
+from echodraft.replay.stock.vllm import VllmNgram, VllmSuffix
 
 DRAFT_TOKENS = 8
 # A peer that cuts its drafts is credited with its best cut-off at each cost. Ours derives its own.
@@ -28,9 +30,10 @@ PEERS = {
     "vLLM ngram (model)": lambda: [VllmNgram(DRAFT_TOKENS)],
     "vLLM suffix (model)": lambda: [VllmSuffix(DRAFT_TOKENS)],
     "vLLM suffix, cut (model)": lambda: [
-        VllmSuffix(DRAFT_TOKENS, cutoff) for cutoff in (0, 0.03, 0.06, 0.15, 0.25, 0.4, 0.5)
+        VllmSuffixCut(DRAFT_TOKENS, cutoff) for cutoff in (0, 0.03, 0.06, 0.15, 0.25, 0.4, 0.5)
     ],
-    "SGLang NGRAM": lambda: [SglangNgram(DRAFT_TOKENS)],
+    "SGLang NGRAM": lambda: [RealSglangNgram(DRAFT_TOKENS)],
+    "SGLang NGRAM (model)": lambda: [SglangNgram(DRAFT_TOKENS)],
 }
 
 
@@ -59,12 +62,8 @@ def held_out_speedups(name, traces):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("traces", nargs="+", type=Path)
     parser.add_argument("--held-out", action="store_true", help="also refit without each trace")
-    parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
-    args = parser.parse_args()
-    encode = load_encoder(args.tokenizer)
-    traces = {path.name.split(".")[0]: list(read_turns(path, encode)) for path in args.traces}
+    args, traces = parse_traces(parser)
 
     rows = {
         name: [peer_speedups(make(), turns) for turns in traces.values()]

@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 from rich.console import Console
 from rich.table import Table
+from traces import parse_traces
 
 from echodraft import DraftConfig, Drafter
 from echodraft.replay.simulate import accepted_path
-from echodraft.replay.trace import DEFAULT_TOKENIZER, load_encoder, read_turns
 
 BATCH = 64
 STEPS = 200
@@ -72,10 +72,10 @@ def footprint(texts):
     return idle / (1 << 20), (busy - idle) / sum(map(len, texts))
 
 
-def whole_text(paths, encode):
+def whole_text(traces):
     """Every conversation once: a turn's prompt repeats the turns before it."""
     pieces, known = [], []
-    for turn in (turn for path in paths for turn in read_turns(path, encode)):
+    for turn in (turn for turns in traces.values() for turn in turns):
         tokens = turn.prompt.tolist() + turn.output
         pieces += tokens[len(known) if tokens[: len(known)] == known else 0 :]
         known = tokens
@@ -84,10 +84,8 @@ def whole_text(paths, encode):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("traces", nargs="+", type=Path)
-    parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
-    args = parser.parse_args()
-    text = whole_text(args.traces, load_encoder(args.tokenizer))
+    _, traces = parse_traces(parser)
+    text = whole_text(traces)
     if len(text) < 2 * LONG:
         parser.error(f"the traces hold {len(text)} tokens, and {2 * LONG} are needed")
 

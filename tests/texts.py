@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from echodraft.replay.trace import Turn
+from echodraft.logs.turns import Turn
 
 
 def phrases(length, seed, vocab=range(2000), book=0):

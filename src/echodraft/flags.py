@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from echodraft.drafting.config import MAX_MEMORY_MB, MAX_TOKEN_COST, DraftConfig, check_number
@@ -22,7 +23,7 @@ class FlagError(ValueError):
 
 
 def _flag(name: str, default: object, parse: Callable[[str], object], takes: str) -> Any:
-    """`parse` gets the value in lower case, and raises `KeyError` or `ValueError` on a bad one."""
+    """`parse` raises `KeyError` or `ValueError` on a bad value."""
     return field(default=default, metadata={"name": name, "parse": parse, "takes": takes})
 
 
@@ -59,6 +60,9 @@ class Flags:
         lambda text: _number(text, MAX_MEMORY_MB),
         f"a number from 0 to {MAX_MEMORY_MB}",
     )
+    memory_file: Path | None = _flag(
+        "ECHODRAFT_MEMORY_FILE", None, lambda text: Path(text).expanduser(), "a path"
+    )
 
 
 _DECLARED = {declared.metadata["name"]: declared for declared in fields(Flags)}
@@ -75,13 +79,17 @@ def read_flags(environ: Mapping[str, str] = os.environ) -> Flags:
         if not text:
             continue
         try:
-            values[declared.name] = declared.metadata["parse"](text.lower())
+            is_path = name.endswith("_FILE")
+            values[declared.name] = declared.metadata["parse"](text if is_path else text.lower())
         except (KeyError, ValueError):
             takes = declared.metadata["takes"]
             raise FlagError(f"{name}={text!r} is not valid: it takes {takes}") from None
         if values.get("enabled") is False:
             break
-    return Flags(**values)
+    flags = Flags(**values)
+    if flags.memory_file and not flags.memory_mb:
+        raise FlagError("ECHODRAFT_MEMORY_FILE needs a memory to load into: ECHODRAFT_MEMORY_MB is 0")
+    return flags
 
 
 def warn_of_unknown_flags(environ: Mapping[str, str] = os.environ) -> None:

@@ -7,13 +7,15 @@ import sys
 
 import pytest
 
+TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 KERNELS = ["choose", "claim", "grow", "learn", "open", "scan", "sweep"]
 
 
 @pytest.mark.parametrize(
     ("target", "settings"),
     [
-        *((target, {}) for target in ("sm_80", "sm_90", "sm_100", "gfx942")),
+        *((target, {}) for target in TARGETS),
+        *((target, {"preloaded": True}) for target in TARGETS),
         pytest.param("sm_90", {"memory_mb": 0, "max_draft_tokens": 1}, marks=pytest.mark.slow),
         pytest.param("sm_90", {"max_draft_tokens": 255}, marks=pytest.mark.slow),
     ],

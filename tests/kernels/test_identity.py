@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from echodraft.drafting import model as m
+from echodraft.drafting.preload import Preload
 from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_PARTS
 from tests.rigs.demo import prompt
 from tests.rigs.twins import Twins
@@ -25,9 +26,11 @@ tokens = st.integers(0, 5) | st.sampled_from([-1, -7, VOCAB_SIZE - 1, VOCAB_SIZE
     depth=st.sampled_from([1, 3, 4]),
     memory_mb=st.sampled_from([0, 0.00005, 0.001, 0.25]),
     prompts=st.lists(st.lists(tokens, max_size=60), min_size=1, max_size=3),
+    preloaded=st.none() | st.lists(tokens, max_size=60),
 )
-def test_any_calls(data, depth, memory_mb, prompts):
-    twins = Twins(max_draft_tokens=depth, memory_mb=memory_mb, vocab_size=VOCAB_SIZE)
+def test_any_calls(data, depth, memory_mb, prompts, preloaded):
+    preload = preloaded and Preload.of([([], preloaded)], 60)
+    twins = Twins(preload or None, max_draft_tokens=depth, memory_mb=memory_mb, vocab_size=VOCAB_SIZE)
     ids = st.sampled_from(range(len(prompts)))
     for request_id, prompt_ids in enumerate(prompts):
         twins.start(request_id, prompt_ids, data.draw(st.sampled_from(["", "a"])))
@@ -123,3 +126,16 @@ def test_a_crowded_context_in_a_server_that_has_run_for_long():
         twins.extend(0, [token for _ in range(20) for token in (rng.randrange(1, 30), 0)])
         [draft] = twins.propose([0])
     assert draft.tokens
+
+
+def test_preloaded_successors_mingle_with_a_scopes_own():
+    """Few distinct tokens, so that rows are full, and the two texts share some successors."""
+    source = random.Random(0)
+    twins = Twins(Preload.of([([1], source.choices(range(12), k=400))], 400), max_draft_tokens=3)
+    for scope in "ab":
+        twins.start(scope, [1], scope)
+    assert all(draft.tokens for draft in twins.propose(["a", "b"], token_cost=0))
+    for _ in range(6):
+        twins.extend("a", source.choices(range(6, 18), k=20))
+        twins.extend("b", source.choices(range(3), k=2))
+        twins.propose(["a", "b"], token_cost=0)

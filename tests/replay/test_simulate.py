@@ -3,7 +3,7 @@ import pytest
 
 from echodraft import Draft
 from echodraft.replay.simulate import accepted_path, replay
-from echodraft.replay.trace import Turn
+from echodraft.logs.turns import Turn
 
 TREE = Draft(tokens=[5, 6, 7, 7, 8], parents=[-1, -1, 0, 1, 3], probabilities=[0.5] * 5)
 
@@ -18,7 +18,7 @@ def test_the_accepted_path(upcoming, path):
 class Counter:
     """Always drafts the next two numbers, each at even odds."""
 
-    def start(self, _request_id, _prompt):
+    def start(self, _request_id, _prompt, _scope):
         self.commits = []
 
     def extend(self, _request_id, tokens):

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from echodraft import DraftConfig
 from echodraft.drafting.device.launcher import Launcher
+from echodraft.drafting.preload import Preload
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -45,7 +46,7 @@ def resources(kernel):
     return {"kernel": kernel.name, "registers": registers, "spilled": spilled}
 
 
-def compile_launches(target, config):
+def compile_launches(target, preloaded=False, **settings):
     """One entry for each binary that a server's calls need."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -62,7 +63,9 @@ def compile_launches(target, config):
 
     triton.JITFunction.run = compile_only
     tokens = torch.zeros((64, 4096), dtype=torch.int32)
-    launcher = Launcher(config, tokens, torch.zeros(64, dtype=torch.int32))
+    preload = Preload.of([([], [1])], 1) if preloaded else None
+    lengths = torch.zeros(64, dtype=torch.int32)
+    launcher = Launcher(DraftConfig(**settings), tokens, lengths, preload)
     # Triton specializes on ones, multiples of 16 and wide integers, unless told not to.
     for size in (1, 3, 16, 40):
         slots = torch.arange(size)
@@ -74,5 +77,4 @@ def compile_launches(target, config):
 
 if __name__ == "__main__":
     name, *settings = sys.argv[1:]
-    config = DraftConfig(**json.loads(settings[0] if settings else "{}"))
-    print(json.dumps(compile_launches(TARGETS[name], config)))
+    print(json.dumps(compile_launches(TARGETS[name], **json.loads(next(iter(settings), "{}")))))

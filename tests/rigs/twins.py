@@ -14,9 +14,9 @@ _CLOCKS = {
 
 
 class Twins:
-    def __init__(self, **settings):
+    def __init__(self, preload=None, **settings):
         config = DraftConfig(**{"memory_mb": 0.25, **settings})
-        self._drafters = Drafter(config, "host"), Drafter(config, "triton")
+        self._drafters = [Drafter(config, name, _preload=preload) for name in ("host", "triton")]
         self._host, self._device = (drafter._backend for drafter in self._drafters)
 
     def start(self, *args):

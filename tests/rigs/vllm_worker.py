@@ -18,6 +18,7 @@ from tests.rigs.server import model_path
 
 ONE_RANK = SimpleNamespace(
     world_size=1,
+    rank_in_group=0,
     is_first_rank=True,
     is_last_rank=True,
     broadcast_object=lambda value, src: value,

@@ -1,32 +1,43 @@
-"""`echodraft replay`: what the drafter would gain on recorded conversations."""
+"""`echodraft replay`: will this help my traffic?"""
 
 import json
-from dataclasses import replace
+import shlex
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import track
 from rich.table import Column, Table
 
-from echodraft import DraftConfig, Drafter
+from echodraft import DraftConfig
+from echodraft.cli import common
 from echodraft.drafting.config import Shape
+from echodraft.drafting.memory_file import read_memory_file
 from echodraft.flags import read_flags
-from echodraft.replay.simulate import TOKEN_COSTS, Tally, replay_turn
-from echodraft.replay.trace import DEFAULT_TOKENIZER, TraceError, load_encoder, read_turns
+from echodraft.logs.json_stream import MAX_RECORD_MB
+from echodraft.replay.simulate import TOKEN_COSTS, Tally, describe_load
+from echodraft.tokenizer import fingerprint
+
+if TYPE_CHECKING:
+    from echodraft.replay.study import Study
+
+EXAMPLES = common.examples(
+    "echodraft replay chats.jsonl.gz --tokenizer Qwen/Qwen3-8B",
+    "echodraft replay chats.json --concurrency 32 --shape tree --plot gain.png",
+    "echodraft replay today.jsonl --memory yesterday.safetensors --json",
+)
+_LITTLE_GAIN = 1.05
 
 
 def replay(
-    trace: Annotated[
-        Path, typer.Argument(help='JSON Lines of {"messages": [...]}, gzipped or not.')
-    ],
-    tokenizer: Annotated[
-        str, typer.Option(help="A Hugging Face model, a model folder or a tokenizer.json.")
-    ] = DEFAULT_TOKENIZER,
-    shape: Annotated[Shape, typer.Option(help="The shape of the drafts.")] = DraftConfig.shape,
+    path: common.LogArgument,
+    tokenizer: common.TokenizerOption = None,
+    concurrency: Annotated[int, typer.Option(min=1, help="Requests that decode together.")] = 1,
+    shape: Annotated[
+        Shape, typer.Option(help="vLLM and Ascend verify chains; SGLang on a GPU, trees.")
+    ] = DraftConfig.shape,
     max_draft_tokens: Annotated[
-        int, typer.Option(help="The most tokens in one draft.")
+        int, typer.Option(help="The most tokens in one draft, for every drafter.")
     ] = DraftConfig.max_draft_tokens,
     token_cost: Annotated[
         list[float] | None,
@@ -35,69 +46,133 @@ def replay(
             show_default=", ".join(map(str, TOKEN_COSTS)),
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    memory: Annotated[
+        Path | None,
+        typer.Option(help="Start warm, from this file.", show_default="ECHODRAFT_MEMORY_FILE"),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the comparison into a .png, .svg or .pdf file.")
+    ] = None,
+    as_json: common.JsonOption = False,
+    trust_remote_code: common.TrustOption = False,
+    chat_template: common.TemplateOption = None,
+    max_record_mb: common.RecordSizeOption = MAX_RECORD_MB,
+    skip_bad: common.SkipBadOption = False,
 ) -> None:
-    """Replay recorded conversations through the drafter. It needs no model, engine or GPU.
+    """Estimate the gain on your own traffic, from a log. It needs no GPU and no engine."""
+    from echodraft.replay.study import run_study
 
-    Example: echodraft replay chats.jsonl.gz --shape tree --token-cost 0.05
-    """
-    try:
+    with common.exit_on(ValueError):
+        flags = read_flags()
         config = DraftConfig(
-            max_draft_tokens=max_draft_tokens, shape=shape, memory_mb=read_flags().memory_mb
+            max_draft_tokens=max_draft_tokens, shape=shape, memory_mb=flags.memory_mb
         )
-        configs = [replace(config, token_cost=cost) for cost in token_cost or TOKEN_COSTS]
-        rows = _measure(trace, tokenizer, configs)
-    except ValueError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(2) from None
+        log = common.open_log(
+            path, tokenizer, trust_remote_code, chat_template, max_record_mb, skip_bad
+        )
+        draw = _plotter(plot, path) if plot else None
+        memory, preload = memory or flags.memory_file, None
+        if memory:
+            if not config.memory_mb:
+                raise ValueError("--memory needs a memory to load into: ECHODRAFT_MEMORY_MB is 0")
+            file = read_memory_file(memory)
+            file.check_tokenizer(memory, log.source.name, fingerprint(log.tokenizer))
+            preload = file.preload
+        with common.progress_bar("Replaying") as advance:
+            costs = token_cost or TOKEN_COSTS
+            study = run_study(log.turns(advance), config, costs, concurrency, preload)
+
+    notes = log.notes
+    if log.has_text and not tokenizer:
+        notes.insert(0, f"Tokenised as {log.source.name}. Name your model with --tokenizer.")
+    if study.by_length[study.recommended_length] < _LITTLE_GAIN:
+        notes.append("This traffic repeats too little for n-gram speculation to gain much.")
+    model = tokenizer if tokenizer and not Path(tokenizer).is_file() else "MODEL"
+    launch = _launch_lines(model, study.recommended_length, memory)
     if as_json:
-        typer.echo(json.dumps({"results": rows}, indent=2))
+        common.print_json(_as_json(study) | {"launch": launch, "notes": notes})
     else:
-        Console().print(_table(rows, config))
+        _print(study, launch)
+        common.print_notes(notes)
+    if draw:
+        with common.exit_on(OSError):
+            draw(study)
 
 
-def _measure(trace: Path, tokenizer: str, configs: list[DraftConfig]) -> list[dict[str, Any]]:
-    if not trace.exists():
-        raise TraceError(f"{trace} does not exist")
-    turns = read_turns(trace, load_encoder(tokenizer))
-    runs = [(Drafter(config), Tally()) for config in configs]
-    console = Console(stderr=True)
-    for turn in track(
-        turns, "Replaying", console=console, transient=True, disable=not console.is_terminal
-    ):
-        for drafter, tally in runs:
-            replay_turn(drafter, turn, tally)
-    if not runs[0][1].steps:
-        raise TraceError(f'{trace} has no "assistant" message with text to replay')
-    return [
-        {
-            "token_cost": drafter.config.token_cost,
-            "requests": tally.requests,
-            "tokens": tally.tokens,
-            "steps": tally.steps,
-            "tokens_per_step": tally.tokens_per_step,
-            "draft_tokens_verified": tally.verified,
-            "draft_tokens_accepted": tally.accepted,
-            "modelled_speedup": tally.speedup(drafter.config.token_cost),
-        }
-        for drafter, tally in runs
-    ]
+def _plotter(path: Path, log: Path) -> Callable[["Study"], None]:
+    try:
+        from echodraft.replay.plot import FORMATS, plot
+    except ModuleNotFoundError:
+        raise ValueError("--plot needs matplotlib: pip install matplotlib") from None
+    if path.suffix.lower().removeprefix(".") not in FORMATS:
+        raise ValueError(f"--plot takes a file name that ends in .png, .svg or .pdf, got {path}")
+    common.check_output_path(path, log)
+    return lambda study: plot(study, f"{log.name}: {_describe(study)}", path)
 
 
-def _table(rows: list[dict[str, Any]], config: DraftConfig) -> Table:
-    columns = {
-        "Token cost": "{token_cost:g}",
-        "Tokens per step": "{tokens_per_step:.2f}",
-        "Draft tokens verified": "{draft_tokens_verified:,}",
-        "Accepted": "{draft_tokens_accepted:,}",
-        "Modelled speed-up": "{modelled_speedup:.2f}x",
+def _launch_lines(model: str, length: int, memory: Path | None) -> dict[str, str]:
+    flags = f"ECHODRAFT_MEMORY_FILE={shlex.quote(str(memory))} " if memory else ""
+    config = json.dumps({"method": "echodraft", "num_speculative_tokens": length})
+    return {
+        # SGLang's number counts the last committed token too.
+        "sglang": f"{flags}python -m sglang.launch_server --model-path {shlex.quote(model)} "
+        f"--speculative-algorithm NGRAM --speculative-num-draft-tokens {length + 1}",
+        "vllm": flags + shlex.join(["vllm", "serve", model, "--speculative-config", config]),
     }
-    table = Table(
-        *(Column(header, justify="right") for header in columns),
-        title=f"{rows[0]['requests']:,} requests, {rows[0]['tokens']:,} decoded tokens, "
-        f"{config.shape}s of up to {config.max_draft_tokens}",
-        caption="speed-up = tokens / (steps + token cost x verified): a model, not a timing",
+
+
+def _figures(tally: Tally, token_cost: float) -> dict[str, float]:
+    return {
+        "token_cost": token_cost,
+        "requests": tally.requests,
+        "tokens": tally.tokens,
+        "steps": tally.steps,
+        "tokens_per_step": tally.tokens_per_step,
+        "draft_tokens_verified": tally.verified,
+        "draft_tokens_accepted": tally.accepted,
+        "wasted_share": tally.wasted,
+        "modelled_speedup": tally.speedup(token_cost),
+    }
+
+
+def _as_json(study: "Study") -> dict[str, Any]:
+    return {
+        "results": [_figures(tally, cost) for cost, tally in study.ours.items()],
+        "stock": {
+            name: [_figures(tally, cost) for cost in study.ours]
+            for name, tally in study.stock.items()
+        },
+        "recommended_draft_tokens": study.recommended_length,
+        "speedup_by_draft_tokens": study.by_length,
+    }
+
+
+def _describe(study: "Study") -> str:
+    tally = study.ours[study.length_cost]
+    return (
+        f"{tally.requests:,} requests, {tally.tokens:,} decoded tokens, "
+        f"{study.config.shape}s of up to {study.config.max_draft_tokens}"
     )
-    for row in rows:
-        table.add_row(*(cell.format(**row) for cell in columns.values()))
-    return table
+
+
+def _print(study: "Study", launch: dict[str, str]) -> None:
+    speedups = Table(
+        "Modelled speed-up at load",
+        *(Column(describe_load(cost).replace(" ", "\n"), justify="right") for cost in study.ours),
+        title=_describe(study),
+        caption="A model, not a timing: tokens / (steps + token cost x verified).",
+    )
+    for name, values in study.speedups().items():
+        speedups.add_row(name, *(f"{value:.2f}x" for value in values))
+    headers = "Tokens\nper step", "Draft tokens\nverified", "Accepted", "Wasted"
+    work = Table("Drafter", *(Column(header, justify="right") for header in headers))
+    ours = {f"echodraft, {describe_load(cost)}": tally for cost, tally in study.ours.items()}
+    for name, tally in (ours | study.stock).items():
+        counts = f"{tally.verified:,}", f"{tally.accepted:,}"
+        work.add_row(name, f"{tally.tokens_per_step:.2f}", *counts, f"{tally.wasted:.0%}")
+    common.output().print(speedups, work)
+
+    lengths = ", ".join(f"{gain:.2f}x with {length}" for length, gain in study.by_length.items())
+    typer.echo(f"Recommended draft length: {study.recommended_length} ({lengths}). Launch with:")
+    for line in launch.values():
+        typer.echo(f"  {line}")

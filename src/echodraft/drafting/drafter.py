@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from echodraft.drafting.config import MAX_TOKEN_COST, DraftConfig, check_integer, check_number
 from echodraft.drafting.draft import Draft
+from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import TokenIds
 
 if TYPE_CHECKING:
@@ -12,12 +13,14 @@ if TYPE_CHECKING:
     from echodraft.drafting.host.backend import HostBackend
 
 
-def _make_backend(name: str, config: DraftConfig) -> "HostBackend | TritonBackend":
+def _make_backend(
+    name: str, config: DraftConfig, preload: Preload | None
+) -> "HostBackend | TritonBackend":
     """Backends are imported here, so that `import echodraft` loads no compiler."""
     if name == "host":
         from echodraft.drafting.host.backend import HostBackend
 
-        return HostBackend(config)
+        return HostBackend(config, preload)
     if name != "triton":
         raise ValueError(f"backend must be 'host' or 'triton', got {name!r}")
     if config.shape != "chain":
@@ -26,7 +29,7 @@ def _make_backend(name: str, config: DraftConfig) -> "HostBackend | TritonBacken
         from echodraft.drafting.device.backend import TritonBackend
     except ModuleNotFoundError as error:
         raise ValueError(f"the 'triton' backend needs {error.name}: install it") from error
-    return TritonBackend(config)
+    return TritonBackend(config, preload)
 
 
 class Drafter:
@@ -41,11 +44,17 @@ class Drafter:
             accelerator. Both give the same drafts, but "triton" drafts only chains.
     """
 
-    def __init__(self, config: DraftConfig | None = None, backend: str = "host") -> None:
+    def __init__(
+        self,
+        config: DraftConfig | None = None,
+        backend: str = "host",
+        *,
+        _preload: Preload | None = None,
+    ) -> None:
         if config is not None and not isinstance(config, DraftConfig):
             raise ValueError(f"config must be a DraftConfig, got {config!r}")
         self._config = config or DraftConfig()
-        self._backend = _make_backend(backend, self._config)
+        self._backend = _make_backend(backend, self._config, _preload)
 
     @property
     def config(self) -> DraftConfig:

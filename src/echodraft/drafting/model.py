@@ -36,6 +36,7 @@ IDENTITY_MASK = (1 << COUNT_SHIFT) - 1
 MAX_COUNT = (1 << 15) - 1
 HALF_LIFE = 1 << 16  # tokens after which every count has been halved
 ROUND_TOKENS = 32  # tokens of one request that enter the memory together
+PRELOAD_SEED = 0x2545F4914F6CDD1D  # in place of a scope's, for the text that all scopes read
 HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
 
 MAX_CANDIDATES = 96  # LANES + NUM_ORDERS * WAYS, in whole vectors of 32

@@ -67,13 +67,17 @@ class WidthPolicy:
         time = sum(steps * costs[index] for index, steps in progress.steps.items())
         return max(progress.tokens / time, 1.0)
 
+    def token_cost(self, batch_size: int) -> float:
+        """What a verified token adds to a plain step, on average up to the widest."""
+        return (self.costs(batch_size)[-1] - 1) / (self._widths[-1] - 1)
+
     def drafting_cost(self, batch_size: int) -> float:
         """The token cost to draft at.
 
         It is well under the real one, because a row that the batch's width leaves over is
         verified anyway, and only spares the drafter the tokens that have next to no chance.
         """
-        return (self.costs(batch_size)[-1] - 1) / (self._widths[-1] - 1) / 8
+        return self.token_cost(batch_size) / 8
 
     def observe(self, timing: Timing, drafting_seconds: float | None) -> None:
         """Take in a step's duration, and the part of it that went to drafting, if it drafted."""

@@ -1,15 +1,25 @@
 """Count the steps that greedy verification would take over recorded text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from echodraft.drafting.draft import Draft
-from echodraft.replay.trace import Turn
+from echodraft.drafting.tokens import TokenIds
+from echodraft.logs.turns import Turn
 from echodraft.verify import DraftProvider
 
-# Free tokens, then a lightly loaded, a busy and a saturated device.
-TOKEN_COSTS = (0, 0.02, 0.1, 0.3)
+_LOADS = {0: "idle", 0.02: "light", 0.1: "busy", 0.3: "saturated"}
+TOKEN_COSTS = tuple(_LOADS)
 _CALIBRATION_BINS = 20
+
+
+def describe_load(token_cost: float) -> str:
+    return f"{_LOADS[token_cost]} ({token_cost:g})" if token_cost in _LOADS else f"{token_cost:g}"
+
+
+class ScopedProvider(DraftProvider, Protocol):
+    def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str = "", /) -> None: ...
 
 
 @dataclass
@@ -30,6 +40,11 @@ class Tally:
     @property
     def tokens_per_step(self) -> float:
         return self.tokens / self.steps
+
+    @property
+    def wasted(self) -> float:
+        """The share of the verified draft tokens that were rejected."""
+        return (self.verified - self.accepted) / max(self.verified, 1)
 
     @property
     def calibration_error(self) -> float:
@@ -59,26 +74,56 @@ def accepted_path(draft: Draft, upcoming: Sequence[int]) -> list[int]:
     return path
 
 
-def replay_turn(drafter: DraftProvider, turn: Turn, tally: Tally) -> None:
-    """Run one request to its end, and add it to `tally`."""
-    request_id, output = object(), turn.output
-    drafter.start(request_id, turn.prompt)
-    drafter.extend(request_id, output[:1])
-    done = 1
-    while done < len(output):
-        [draft] = drafter.propose([request_id])
-        # The target produces the last token of a step itself, so the final one is never a gain.
-        path = accepted_path(draft, output[done : min(done + len(draft.tokens), len(output) - 1)])
-        tally.count_step(draft, path)
-        drafter.extend(request_id, output[done : done + len(path) + 1])
-        done += len(path) + 1
-    drafter.finish(request_id)
-    tally.requests += 1
+@dataclass
+class _Running:
+    output: list[int]
+    done: int = 0
 
 
-def replay(drafter: DraftProvider, turns: Iterable[Turn]) -> Tally:
-    """Run requests one at a time, in order."""
-    tally = Tally()
+class Simulation:
+    """A server that decodes up to `concurrency` requests in each step, in order of arrival."""
+
+    def __init__(self, drafter: ScopedProvider, concurrency: int = 1) -> None:
+        self._drafter, self._concurrency = drafter, concurrency
+        self._running: dict[Hashable, _Running] = {}
+        self._tally = Tally()
+
+    def submit(self, turn: Turn) -> None:
+        """Start a request, and decode until there is room for the next."""
+        request_id = self._tally.requests
+        self._tally.requests += 1
+        self._drafter.start(request_id, turn.prompt, turn.scope)
+        self._running[request_id] = _Running(turn.output)
+        self._commit(request_id, 1)
+        while len(self._running) >= self._concurrency:
+            self._step()
+
+    def drain(self) -> Tally:
+        while self._running:
+            self._step()
+        return self._tally
+
+    def _step(self) -> None:
+        request_ids = list(self._running)
+        for request_id, draft in zip(request_ids, self._drafter.propose(request_ids), strict=True):
+            request = self._running[request_id]
+            # The target produces the last token of a step itself, so the final one is no gain.
+            end = min(request.done + len(draft.tokens), len(request.output) - 1)
+            path = accepted_path(draft, request.output[request.done : end])
+            self._tally.count_step(draft, path)
+            self._commit(request_id, len(path) + 1)
+
+    def _commit(self, request_id: Hashable, count: int) -> None:
+        request = self._running[request_id]
+        self._drafter.extend(request_id, request.output[request.done : request.done + count])
+        request.done += count
+        if request.done >= len(request.output):
+            self._drafter.finish(request_id)
+            del self._running[request_id]
+
+
+def replay(drafter: ScopedProvider, turns: Iterable[Turn], concurrency: int = 1) -> Tally:
+    simulation = Simulation(drafter, concurrency)
     for turn in turns:
-        replay_turn(drafter, turn, tally)
-    return tally
+        simulation.submit(turn)
+    return simulation.drain()

@@ -78,7 +78,7 @@ def test_retracted_requests_resume(plain, features):
 
 
 def test_two_ranks_draft_trim_and_sample_alike_while_a_corpus_loads(plain):
-    env = MEASURED | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    env = MEASURED | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "absent"}
     with (
         ngram("--tp-size", 2, env=env, features=("overlap", "uneven_ranks")) as server,
         ThreadPoolExecutor() as pool,
@@ -105,9 +105,10 @@ def test_disaggregated_decode_drafts_from_a_prompt_that_it_never_prefilled(encod
         *("--disaggregation-decode-retraction-backup", "cpu_tensor"),
     )
     fields = {"bootstrap_room": 1}
-    with SGLang(*SHARED, *arguments) as server:
+    with SGLang(*SHARED, *arguments, features=("no_prefill_server",)) as server:
         expected = server.generate(EDIT, TOKENS, {"ignore_eos": True}, **fields)["output_ids"]
-    with ngram(*arguments, features=("overlap",), env={"ECHODRAFT_TRIM": "0"}) as server:
+    features = "no_prefill_server", "overlap"
+    with ngram(*arguments, features=features, env={"ECHODRAFT_TRIM": "0"}) as server:
         assert (
             server.generate(EDIT, TOKENS, {"ignore_eos": True}, **fields)["output_ids"] == expected
         )
@@ -117,10 +118,11 @@ def test_disaggregated_decode_drafts_from_a_prompt_that_it_never_prefilled(encod
 
 def test_a_recurrent_model_survives_a_step_with_no_draft_after_accepted_ones(tmp_path):
     options = {"model": save_recurrent_model(tmp_path), "env": {"TRITON_INTERPRET": "1"}}
+    options["features"] = ("recurrent",)
     with SGLang(*SHARED, "--disable-radix-cache", **options) as server:
         expected = server.generate(PROSE, TOKENS)["output_ids"]
     options["env"]["ECHODRAFT_TOKEN_COST"] = "0.3"
-    with ngram("--disable-radix-cache", features=("recurrent",), **options) as server:
+    with ngram("--disable-radix-cache", **options) as server:
         # The memory learns the first half, so the second run drafts that and then nothing.
         server.generate(PROSE, TOKENS // 2)
         with server.recording() as steps:

@@ -11,6 +11,7 @@ from echodraft.drafting.device.launcher import Launcher
 from echodraft.drafting.draft import DraftBatch
 from echodraft.drafting.host.state import MAX_RETIRED_BYTES, request_bytes
 from echodraft.drafting.model import PROBABILITY_ONE
+from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import TokenIds, as_int32
 
 _FIRST_SHAPE = (8, 256)
@@ -27,10 +28,10 @@ def _device() -> torch.device:
 class TritonBackend:
     """Takes the calls of `HostBackend`, and settles commits at the same moments."""
 
-    def __init__(self, config: DraftConfig) -> None:
+    def __init__(self, config: DraftConfig, preload: Preload | None = None) -> None:
         self._tokens = torch.zeros(_FIRST_SHAPE, dtype=torch.int32, device=_device())
         self._lengths = self._tokens.new_zeros(len(self._tokens))
-        self.launcher = Launcher(config, self._tokens, self._lengths)
+        self.launcher = Launcher(config, self._tokens, self._lengths, preload)
         self._slots: dict[Hashable, int] = {}
         self._sizes: dict[int, int] = {}  # of the slots in use
         self._unsettled: dict[int, int] = {}

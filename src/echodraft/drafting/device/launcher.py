@@ -6,6 +6,7 @@ import triton.language as tl
 
 from echodraft.drafting import model as m
 from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.preload import Preload
 from echodraft.drafting.prior import load_prior
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.grow import grow_kernel
@@ -22,15 +23,23 @@ _ROWS_PER_SWEEPER = 4
 
 
 class Launcher:
-    """Drafts chains on a device. No call but `resize` allocates, and none waits for the device.
+    """Drafts chains on a device. A step allocates nothing and never waits for the device.
 
     Args:
         config: The drafter's settings.
         tokens: [slots, longest history] of int32, on the device.
         lengths: [slots] of int32: how many tokens each slot holds.
+        preload: Text for the memory to start with.
     """
 
-    def __init__(self, config: DraftConfig, tokens: torch.Tensor, lengths: torch.Tensor) -> None:
+    def __init__(
+        self,
+        config: DraftConfig,
+        tokens: torch.Tensor,
+        lengths: torch.Tensor,
+        preload: Preload | None = None,
+    ) -> None:
+        self._config, self._preload = config, preload
         self._device = tokens.device
         self._depth = int(config.max_draft_tokens)
         rows = m.memory_rows(config.memory_mb)
@@ -46,10 +55,12 @@ class Launcher:
             memory_rows=tl.constexpr(rows),
             vocab_size=tl.constexpr(int(config.vocab_size)),
             max_draft_tokens=tl.constexpr(self._depth),
+            preloaded=tl.constexpr(preload is not None),
             constants_digest=tl.constexpr(s.CONSTANTS_DIGEST),
             **self._allocate(len(tokens)),
         )
         self._history = s.History(tokens, lengths, tokens.stride(0))
+        self._take_in_preload()
 
     def resize(self, tokens: torch.Tensor, lengths: torch.Tensor) -> None:
         """Follow the history to larger tensors."""
@@ -107,10 +118,21 @@ class Launcher:
         return self.drafts
 
     def clear_memory(self) -> None:
-        """Forget what requests taught: the shared memory and the learned weights."""
+        """Forget what requests taught, and start again from the preloaded text, if any."""
         state = self.state
         for learned in (state.memory, state.overflow, state.learned, state.clocks):
             learned.zero_()
+        self._take_in_preload()
+
+    def _take_in_preload(self) -> None:
+        """The host fills the table, which is far quicker than a launch for every 32 tokens."""
+        if self._preload is None:
+            return
+        from echodraft.drafting.host.backend import HostBackend
+
+        filled = HostBackend(self._config, self._preload).state
+        self.state.memory[: len(filled.slots)] = torch.from_numpy(filled.slots)
+        self.state.overflow[: len(filled.slots)] = torch.from_numpy(filled.overflow)
 
     def _allocate(self, slots: int) -> dict[str, torch.Tensor]:
         """Make room for the drafts of `slots` requests, and return their part of the state."""

@@ -14,6 +14,7 @@ from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.host.grow import propose
 from echodraft.drafting.host.settle import open_request, settle
 from echodraft.drafting.host.state import PADDING, TOKEN_BYTES, State, aligned_zeros
+from echodraft.drafting.preload import Preload
 from echodraft.drafting.prior import load_prior
 from echodraft.drafting.tokens import TokenIds, append_tokens
 
@@ -27,8 +28,14 @@ class HostBackend:
     within a step does not matter.
     """
 
-    def __init__(self, config: DraftConfig, prior: NDArray[np.int16] | None = None) -> None:
+    def __init__(
+        self,
+        config: DraftConfig,
+        preload: Preload | None = None,
+        prior: NDArray[np.int16] | None = None,
+    ) -> None:
         self._config = config
+        self._preload = preload
         self._slots: dict[Hashable, int] = {}
         self._histories: dict[int, array[int]] = {}
         self._free_slots: list[int] = []
@@ -55,9 +62,11 @@ class HostBackend:
             nodes=np.zeros((depth + 1) * (m.MAX_CANDIDATES + 1), layout.NODE),
             path=np.zeros(m.WINDOW + depth, np.int32),
             vocab_size=int(config.vocab_size),
+            preloaded=preload is not None,
         )
         self.state.embeddings[:] = load_prior() if prior is None else prior
         self._compile()
+        self._take_in_preload()
 
     def _compile(self) -> None:
         """Run each compiled function on nothing, so that no request waits for the compiler."""
@@ -69,13 +78,16 @@ class HostBackend:
     def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str) -> None:
         if request_id in self._slots:
             raise ValueError(f"request id {request_id!r} is already in use")
+        self._open(request_id, prompt_ids, m.scope_seed(scope))
+
+    def _open(self, request_id: Hashable, prompt_ids: TokenIds, seed: int) -> None:
         history = _PADDING[:]
         append_tokens(history, prompt_ids)
         if not self._free_slots:
             self._add_slots()
         slot = self._slots[request_id] = self._free_slots.pop()
         self._histories[slot] = history
-        open_request(self.state.requests, slot, *self._locate(slot), m.scope_seed(scope))
+        open_request(self.state.requests, slot, *self._locate(slot), seed)
 
     def extend(self, request_id: Hashable, token_ids: TokenIds) -> None:
         slot = self._slot(request_id)
@@ -113,7 +125,7 @@ class HostBackend:
             self._corpus_table = np.array([c.descriptor for c in corpora], np.int64).reshape(-1, 3)
 
     def clear_memory(self) -> None:
-        """Forget what requests taught: the shared memory and the learned weights."""
+        """Forget what requests taught, and start again from the preloaded text, if any."""
         self._settle()
         for learned in (
             self.state.slots,
@@ -122,6 +134,18 @@ class HostBackend:
             self.state.clocks,
         ):
             learned.fill(0)
+        self._take_in_preload()
+
+    def _take_in_preload(self) -> None:
+        """Remember the text as if it had been generated here. It then ages like any other."""
+        if self._preload is None:
+            return
+        for context, output in self._preload.requests():
+            self._open(self, context, m.PRELOAD_SEED)
+            self.extend(self, output)
+            self._settle()
+            self.finish(self)
+        self.state.clocks.fill(0)
 
     def _slot(self, request_id: Hashable) -> int:
         try:

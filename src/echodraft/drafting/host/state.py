@@ -59,6 +59,8 @@ BALLOT = np.dtype(
         ("num_candidates", np.int64),
         ("num_votes", np.int64),
         ("keys", np.int64, m.NUM_ORDERS),
+        ("preload_keys", np.int64, m.NUM_ORDERS),
+        ("successors", np.int64, m.WAYS),  # of one context, as slots
         ("tokens", np.int32, m.MAX_CANDIDATES),
         ("logits", np.int32, m.MAX_CANDIDATES),
         ("probabilities", np.int32, m.MAX_CANDIDATES),
@@ -103,6 +105,7 @@ class State(NamedTuple):
     nodes: NDArray[np.void]  # [(K + 1) * (MAX_CANDIDATES + 1)] of NODE
     path: NDArray[np.int32]  # [WINDOW + K]: the last tokens, then a path through the draft
     vocab_size: int
+    preloaded: bool
 
 
 def request_bytes(length: int) -> int:

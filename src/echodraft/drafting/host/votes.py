@@ -136,27 +136,67 @@ def _copy_votes(state: State, slot: int, depth: int, lanes: int) -> None:
 
 
 @helper
+def _look_up(state: State, key: int) -> tuple[int, int]:
+    """The ways that hold a context's successors, and their total.
+
+    It is in half counts, so that a successor aged down to zero keeps a share.
+    """
+    row, fingerprint = row_of(state, key), fingerprint_of(key)
+    ways = total = 0
+    for way in range(m.WAYS):
+        held = state.slots[row, way]
+        mine = held >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint
+        ways |= mine << way
+        total += mine * max(2 * (held >> m.COUNT_SHIFT), 1)
+    if bit_count(ways) >= m.WAYS - 2:
+        total += 2 * overflow_total(state, key)
+    return ways, total
+
+
+@helper
+def _add_preloaded(state: State, key: int, ways: int, total: int) -> tuple[int, int]:
+    """Add the preloaded text's successors to a scope's own, which are on the ballot.
+
+    One that the scope knows adds its count. A new one joins if its way is free.
+    """
+    successors, row, own = state.ballot[0].successors, row_of(state, key), ways
+    found, found_total = _look_up(state, key)
+    total += found_total
+    while found:
+        way = lowest_bit(found)
+        found &= found - 1
+        held = state.slots[row, way]
+        known = 0
+        for other in range(m.WAYS):
+            known |= ((successors[other] ^ held) & m.TOKEN_MASK == 0) << other
+        if known & own:
+            place = lowest_bit(known & own)
+            count = (successors[place] >> m.COUNT_SHIFT) + (held >> m.COUNT_SHIFT)
+            successors[place] = min(count, m.MAX_COUNT) << m.COUNT_SHIFT | held & m.TOKEN_MASK
+        elif not own >> way & 1:
+            successors[way] = held
+            ways |= 1 << way
+    return ways, total
+
+
+@helper
 def _memory_votes(state: State, order: int) -> None:
     ballot = state.ballot[0]
     ways = total = 0
     if len(state.slots):
-        key = ballot.keys[order]
-        row, fingerprint = row_of(state, key), fingerprint_of(key)
+        ways, total = _look_up(state, ballot.keys[order])
+        row = row_of(state, ballot.keys[order])
         for way in range(m.WAYS):
-            held = state.slots[row, way]
-            mine = held >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint
-            ways |= mine << way
-            # In half counts, so that a successor aged down to zero keeps a share.
-            total += mine * max(2 * (held >> m.COUNT_SHIFT), 1)
-        if bit_count(ways) >= m.WAYS - 2:
-            total += 2 * overflow_total(state, key)
+            ballot.successors[way] = state.slots[row, way]
+        if state.preloaded:
+            ways, total = _add_preloaded(state, ballot.preload_keys[order], ways, total)
     size = _bucket(total) + min(bit_length(total >> 7), 4)
     ballot.position_features[10 + 2 * order] = m.F_ORDER_TOTAL + order * (m.NUM_BUCKETS + 4) + size
     ballot.position_features[11 + 2 * order] = (
         m.F_ORDER_SPREAD + order * (m.WAYS + 1) + bit_count(ways)
     )
     while ways:
-        held = state.slots[row, lowest_bit(ways)]
+        held = ballot.successors[lowest_bit(ways)]
         ways &= ways - 1
         candidate = _candidate(ballot, held & m.TOKEN_MASK)
         count = held >> m.COUNT_SHIFT
@@ -180,6 +220,8 @@ def gather_votes(state: State, slot: int, depth: int, lanes: int, end: int) -> N
     """
     request, ballot = state.requests[slot], state.ballot[0]
     fill_keys(state, request.scope, end, ballot.keys)
+    if state.preloaded:
+        fill_keys(state, m.PRELOAD_SEED, end, ballot.preload_keys)
     ballot.num_candidates = ballot.num_votes = 0
     position = request.scanned + depth
     ballot.position_features[0] = m.F_DEPTH + _bucket(depth)

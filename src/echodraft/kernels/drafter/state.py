@@ -86,6 +86,7 @@ class State(NamedTuple):
     memory_rows: Any
     vocab_size: Any
     max_draft_tokens: Any
+    preloaded: Any
     constants_digest: Any
 
 

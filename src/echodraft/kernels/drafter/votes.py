@@ -87,6 +87,49 @@ def _copy_votes(state, ballot, request, line, valid, alive, length, scanned):
 
 
 @triton.jit
+def _count_ways(flags):
+    """For each entry, the sum of `flags` over the ways of its order."""
+    sums = tl.sum(tl.reshape(flags, (s.ORDER_TILE, m.WAYS)), 1)
+    return tl.reshape(tl.broadcast_to(sums[:, None], (s.ORDER_TILE, m.WAYS)), flags.shape)
+
+
+@triton.jit
+def _look_up(state, scope, end, position):
+    """Each order's ways: which hold a successor, its token and count, and the order's total."""
+    entry = tl.arange(0, s.ORDER_TILE * m.WAYS)
+    order = entry // m.WAYS
+    key = context_keys(state, scope, end, position, order)
+    held = tl.load(state.memory + row_of(state, key) * m.WAYS + entry % m.WAYS)
+    mine = (order < m.NUM_ORDERS) & (
+        held >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint_of(key)
+    )
+    times = (held >> m.COUNT_SHIFT).to(tl.int32)
+    crowded = _count_ways(mine.to(tl.int32)) >= m.WAYS - 2
+    spilled = tl.load(state.overflow + overflow_index(state, key, -1), mask=crowded, other=0)
+    total = _count_ways(tl.where(mine, tl.maximum(2 * times, 1), 0)) + 2 * spilled
+    return mine, (held & m.TOKEN_MASK).to(tl.int32), times, total
+
+
+@triton.jit
+def _add_preloaded(state, end, position, mine, token, times, total):
+    """A successor that the scope knows adds its count. A new one joins if its way is free."""
+    seed = tl.full((), m.PRELOAD_SEED, tl.int64)
+    found, found_token, found_times, found_total = _look_up(state, seed, end, position)
+    tile: tl.constexpr = (s.ORDER_TILE, m.WAYS)
+    own = tl.reshape(tl.where(mine, token, -1), tile)
+    same = own[:, :, None] == tl.reshape(tl.where(found, found_token, -2), tile)[:, None, :]
+    added = tl.sum(tl.where(same, tl.reshape(found_times, tile)[:, None, :], 0), 2)
+    known = tl.reshape(tl.max(same.to(tl.int32), 1), token.shape) > 0
+    times = tl.minimum(times + tl.reshape(added, token.shape), m.MAX_COUNT)
+    return (
+        mine | found & ~known,
+        tl.where(mine, token, found_token),
+        tl.where(mine, times, found_times),
+        total + found_total,
+    )
+
+
+@triton.jit
 def _memory_votes(state, ballot, scope, end, position, lane_token, lane_number, from_history):
     """The votes of each order's successors. Returns the number of candidates with theirs."""
     entry = tl.arange(0, s.ORDER_TILE * m.WAYS)
@@ -96,25 +139,19 @@ def _memory_votes(state, ballot, scope, end, position, lane_token, lane_number, 
     spread = tl.zeros_like(entry)
     count = from_history
     if state.memory_rows > 0:
-        key = context_keys(state, scope, end, position, order)
-        held = tl.load(state.memory + row_of(state, key) * m.WAYS + entry % m.WAYS)
-        mine = used & (held >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint_of(key))
-        times = (held >> m.COUNT_SHIFT).to(tl.int32)
-        halves = tl.maximum(2 * times, 1)
-        peers = (order[:, None] == order[None, :]) & mine[None, :]
-        spread = tl.sum(peers.to(tl.int32), 1)
-        crowded = spread >= m.WAYS - 2
-        spilled = tl.load(state.overflow + overflow_index(state, key, -1), mask=crowded, other=0)
-        total = tl.sum(tl.where(peers, halves[None, :], 0), 1) + 2 * spilled
-
-        token = (held & m.TOKEN_MASK).to(tl.int32)
+        mine, token, times, total = _look_up(state, scope, end, position)
+        if state.preloaded:
+            mine, token, times, total = _add_preloaded(
+                state, end, position, mine, token, times, total
+            )
+        spread = _count_ways(mine.to(tl.int32))
         known = tl.max(tl.where(token[:, None] == lane_token[None, :], lane_number[None, :], -1), 1)
         fresh, num_fresh = _number_candidates(token, mine & (known < 0))
         number = tl.where(known < 0, from_history + fresh, known)
         count += num_fresh
         tl.store(ballot + s.CANDIDATE_TOKENS + number, token, mask=mine)
         line = ballot + number * s.COLUMNS + s.MEMORY_VOTES + 2 * order
-        share = bucket(state, halves * 64 // tl.maximum(total, 1))
+        share = bucket(state, tl.maximum(2 * times, 1) * 64 // tl.maximum(total, 1))
         tl.store(line, m.F_ORDER_COUNT + order * m.NUM_BUCKETS + bucket(state, times), mask=mine)
         tl.store(line + 1, m.F_ORDER_SHARE + order * m.NUM_BUCKETS + share, mask=mine)
 

@@ -16,7 +16,9 @@ from echodraft.flags import Flags, read_flags, warn_of_unknown_flags
 from echodraft.platforms import ASCEND, Platform, platform_of
 from echodraft.platforms.ascend.support import why_unsupported
 from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.memory import read_preload
 from echodraft.plugin.sglang.backends import verify_backend
+from echodraft.tokenizer import TokenizerSource
 
 # SGLang does not record whether a breadth was passed, so its default counts as not passed.
 _DEFAULT_BREADTH = 10
@@ -75,6 +77,9 @@ def _check_drafter(config: Any, flags: Flags) -> None:
             f"echodraft needs --speculative-num-draft-tokens from 2 to {MAX_DRAFT_TOKENS + 1}, "
             f"got {width}. The number counts the last committed token too."
         )
+    # The scheduler reads the file too, but only once the model has loaded.
+    name = config.tokenizer_path or config.model_path
+    read_preload(flags, lambda: TokenizerSource(name, config.revision, config.trust_remote_code))
 
 
 def _verifies_trees(server_args: Any) -> bool:

@@ -1,13 +1,51 @@
-"""Keep SGLang's acceptance rates true when drafts differ in length.
+"""Publish the drafting metrics, and keep SGLang's own true when drafts differ in length.
 
 SGLang takes the number of proposed tokens to be steps x (configured width - 1). Our worker reports
 each draft's real length, root included, through the engine's own `cap_lens` counters.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.runtime_context import get_spec
+
+from echodraft.plugin.metrics import Counts, Series, describe_counts
+
+logger = logging.getLogger("echodraft")
+
+
+class StepMetrics:
+    """The worker tells it of each launch, and the scheduler of each result."""
+
+    def __init__(self) -> None:
+        self._unpublished = self._unlogged = Counts()
+        self._token_cost: float | None = None
+        self._series: Series | None = None
+
+    def launched(self, draft_lengths: list[int], token_cost: float | None) -> None:
+        counts = Counts(len(draft_lengths), draft_lengths.count(0), sum(draft_lengths))
+        self._unpublished, self._token_cost = self._unpublished.plus(counts), token_cost
+
+    def report(self, reporter: Any, accepted: int) -> None:
+        counts = self._unpublished._replace(draft_tokens_accepted=accepted)
+        self._unpublished, self._unlogged = Counts(), self._unlogged.plus(counts)
+        if reporter.current_scheduler_metrics_enabled:
+            collector = reporter.metrics_collector
+            self._series = self._series or _make_series(collector)
+            self._series.add([*collector.labels.values()], counts, self._token_cost)
+        if reporter.forward_ct_decode % reporter.decode_log_interval == 0:
+            if reporter.is_stats_logging_rank and self._unlogged.steps:
+                logger.info(describe_counts(self._unlogged, self._token_cost))
+            self._unlogged = Counts()
+
+
+def _make_series(collector: Any) -> Series:
+    # Only now: SGLang sets the library's multiprocess folder before it is first imported.
+    from prometheus_client import Counter, Gauge
+
+    classes = collector._counter_cls or Counter, collector._gauge_cls or Gauge
+    return Series("sglang", [*collector.labels], *classes)
 
 
 def populate_spec_info(
@@ -22,9 +60,15 @@ def populate_spec_info(
 
 
 def report_decode_stats(
-    original: Callable[..., None], reporter: Any, *args: Any, **kwargs: Any
+    original: Callable[..., None],
+    reporter: Any,
+    can_run_cuda_graph: bool,
+    running_batch: Any,
+    num_generated_tokens: int,
 ) -> None:
     """Around the scheduler's log line and gauges, which then see the mean width."""
     mean_width = reporter.spec_num_cap_tokens / max(reporter.spec_num_forward_ct, 1)
     with get_spec().override(speculative_num_draft_tokens=mean_width):
-        original(reporter, *args, **kwargs)
+        original(reporter, can_run_cuda_graph, running_batch, num_generated_tokens)
+    accepted = max(num_generated_tokens - running_batch.batch_size(), 0)
+    reporter.scheduler.draft_worker.step_metrics.report(reporter, accepted)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from sglang.kernels.ops.speculative.cache_locs import assign_extend_cache_locs_func
 from sglang.srt.model_executor.forward_mode import ForwardMode
-from sglang.srt.runtime_context import attention_backends, get_parallel, get_spec
+from sglang.srt.runtime_context import attention_backends, get_model, get_parallel, get_serving, get_spec
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 
@@ -19,14 +19,22 @@ from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.layout import TreeRows, lay_out
 from echodraft.drafting.width import WidthPolicy, width_ladder
 from echodraft.flags import read_flags
+from echodraft.plugin.memory import describe_memory, shared_preload
 from echodraft.plugin.sglang.backends import reads_full_mask, verify_backend
 from echodraft.plugin.sglang.histories import Histories, Tips
 from echodraft.plugin.sglang.ladder import Ladder, fixed_width_reason
+from echodraft.plugin.sglang.metrics import StepMetrics
 from echodraft.plugin.sglang.sampling import describe_sampling
 from echodraft.plugin.sglang.timing import StepTimer
 from echodraft.plugin.sglang.verify_input import VerifyInput
+from echodraft.tokenizer import TokenizerSource
 
 logger = logging.getLogger("echodraft")
+
+
+def _tokenizer() -> TokenizerSource:
+    model = get_model()
+    return TokenizerSource(get_serving().tokenizer_path, model.revision, model.trust_remote_code)
 
 
 class EchodraftWorker(NGRAMWorker):
@@ -49,8 +57,11 @@ class EchodraftWorker(NGRAMWorker):
             memory_mb=self._flags.memory_mb,
             vocab_size=self.model_runner.model_config.vocab_size,
         )
-        self._drafter = HostBackend(self._config)
+        group = get_parallel().tp_group
+        self._preload = shared_preload(self._flags, _tokenizer, group)
+        self._drafter = HostBackend(self._config, self._preload)
         self._histories = Histories(self._drafter)
+        self.step_metrics = StepMetrics()
         # Compile the rest now, so that no request waits for it.
         lay_out(DraftBatch.empty(1), [0], np.zeros(1, np.int64), width=1, pad=0)
         Corpus([0])
@@ -78,7 +89,10 @@ class EchodraftWorker(NGRAMWorker):
                 result = super().forward_batch_generation(batch, *args, **kwargs)
         finally:
             self.draft_token_num = self.speculative_num_draft_tokens = self._max_width
-        result.cap_lens = torch.from_numpy(1 + np.minimum(drafts.lengths, width - 1))
+        lengths = np.minimum(drafts.lengths, width - 1)
+        result.cap_lens = torch.from_numpy(1 + lengths)
+        token_cost = None if self._fixed_because else self._policy.token_cost(len(lengths))
+        self.step_metrics.launched(lengths.tolist(), token_cost)
         self._widen_relay(result.next_draft_input)
         return result
 
@@ -174,7 +188,7 @@ class EchodraftWorker(NGRAMWorker):
         return (
             f"echodraft {metadata.version('echodraft')} is active: {self._config.shape}s on "
             f"{self._backend_name}, {widths}, graphs {'on' if self._ladder.captured else 'off'}, "
-            f"{self._config.memory_mb:g} MiB of memory, {describe_sampling()}. "
+            f"{describe_memory(self._flags, self._preload)}, {describe_sampling()}. "
             f"SGLang's NGRAM limits apply: at most {self.max_batch_size} "
             "running requests (48 unless --max-running-requests is set), "
             "and no mixed chunked prefill."

@@ -7,9 +7,17 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from echodraft.drafting.config import MAX_DRAFT_TOKENS, DraftConfig, check_integer
 from echodraft.flags import read_flags, warn_of_unknown_flags
+from echodraft.plugin.memory import read_preload
 from echodraft.plugin.versions import check_engine_version
 from echodraft.plugin.vllm.hooks import ENGINE_HOOKS, install_once
 from echodraft.plugin.vllm.trimming import read_async_trim
+from echodraft.tokenizer import TokenizerSource
+
+
+def tokenizer_of(model_config: Any) -> TokenizerSource:
+    return TokenizerSource(
+        model_config.tokenizer, model_config.tokenizer_revision, model_config.trust_remote_code
+    )
 
 
 def _fill_defaults(spec: Any) -> None:
@@ -35,7 +43,8 @@ class EchodraftConfig(SpeculatorConfig):
     @classmethod
     def configure(cls, spec: Any) -> None:
         check_engine_version("vllm")
-        read_flags()
+        # The workers read the file too, but only once the model has loaded.
+        read_preload(read_flags(), lambda: tokenizer_of(spec.target_model_config))
         warn_of_unknown_flags()
         read_async_trim(spec.speculator_options)
         _fill_defaults(spec)

@@ -26,6 +26,20 @@ ENGINE_HOOKS = (
         flag="ECHODRAFT",
         retired_by="letting a speculator name its decode query lengths",
     ),
+    *(
+        Hook(
+            target=f"vllm.v1.metrics.loggers.{target}",
+            replacement=f"{_OURS}.metrics:{replacement}",
+            reason="vLLM does not count the steps that have no draft",
+            flag="ECHODRAFT",
+            retired_by="a count of draftless steps in SpecDecodingStats",
+        )
+        for target, replacement in (
+            ("PrometheusStatLogger.record", "record_in_prometheus"),
+            ("LoggingStatLogger.record", "record_for_log"),
+            ("LoggingStatLogger.log", "log"),
+        )
+    ),
 )
 
 # Applied in the worker, to the model runner, so that they hold under any `worker_cls`.

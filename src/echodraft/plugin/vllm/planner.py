@@ -78,7 +78,7 @@ class Planner:
         """Rows that a graph or a forecast has booked are verified anyway, so they are filled."""
         if has_graphs or self._forecast:
             return self._policy.drafting_cost(batch_size)
-        return self._token_cost(batch_size)
+        return self.token_cost(batch_size)
 
     def plan(
         self, request_ids: Sequence[str], graph_widths: Sequence[int] | None
@@ -90,7 +90,7 @@ class Planner:
         """
         batch_size = len(request_ids)
         chances = self._chances[self._rows(request_ids)]
-        cutoff = self._token_cost(batch_size)
+        cutoff = self.token_cost(batch_size)
         if self._resting:
             chances[:] = 0
         elif self._forecast:
@@ -108,8 +108,8 @@ class Planner:
             return np.full(batch_size, self.width - 1)
         return np.minimum(worthwhile, self.width - 1) if self._measures else worthwhile
 
-    def _token_cost(self, batch_size: int) -> float:
-        return (self._policy.costs(batch_size)[-1] - 1) / (self.widths[-1] - 1)
+    def token_cost(self, batch_size: int) -> float:
+        return self._policy.token_cost(batch_size)
 
     def _rows(self, request_ids: Sequence[str]) -> NDArray[np.intp]:
         return np.array([self._slots.get(request, _NO_SLOT) for request in request_ids], np.intp)

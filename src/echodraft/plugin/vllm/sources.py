@@ -8,6 +8,7 @@ import torch
 
 from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.model import PROBABILITY_ONE
+from echodraft.drafting.preload import Preload
 
 
 class Proposal(NamedTuple):
@@ -22,10 +23,16 @@ class Proposal(NamedTuple):
 class TritonSource:
     """Reads the history in place. `tokens` is [slots, max_model_len], `lengths` [slots]."""
 
-    def __init__(self, config: DraftConfig, tokens: torch.Tensor, lengths: torch.Tensor) -> None:
+    def __init__(
+        self,
+        config: DraftConfig,
+        tokens: torch.Tensor,
+        lengths: torch.Tensor,
+        preload: Preload | None,
+    ) -> None:
         from echodraft.drafting.device.launcher import Launcher
 
-        self._launcher = Launcher(config, tokens, lengths)
+        self._launcher = Launcher(config, tokens, lengths, preload)
         self._unopened: dict[int, tuple[int, str]] = {}
 
     def open(self, slot: int, prompt_ids: Sequence[int], scope: str) -> None:
@@ -50,10 +57,16 @@ class TritonSource:
 class HostSource:
     """The same on the host, which waits for each step's tokens."""
 
-    def __init__(self, config: DraftConfig, tokens: torch.Tensor, lengths: torch.Tensor) -> None:
+    def __init__(
+        self,
+        config: DraftConfig,
+        tokens: torch.Tensor,
+        lengths: torch.Tensor,
+        preload: Preload | None,
+    ) -> None:
         from echodraft.drafting.host.backend import HostBackend
 
-        self._backend = HostBackend(config)
+        self._backend = HostBackend(config, preload)
         self._depth = config.max_draft_tokens
         self._tokens, self._lengths = tokens, lengths
         self._known: dict[int, int] = {}

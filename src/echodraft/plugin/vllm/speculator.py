@@ -1,8 +1,11 @@
 """The speculator of Model Runner V2."""
 
 import logging
+import math
 import re
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,8 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from echodraft.drafting.config import MAX_VOCAB_SIZE, DraftConfig
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.memory import describe_memory, shared_preload
+from echodraft.plugin.vllm.config import tokenizer_of
 from echodraft.plugin.vllm.feed import Feed, Step
 from echodraft.plugin.vllm.graphs import graph_widths
 from echodraft.plugin.vllm.hooks import METRICS_HOOKS, TRIM_HOOKS, install_once
@@ -27,6 +32,7 @@ logger = logging.getLogger("vllm.echodraft")  # under vLLM's, for its handler an
 
 # Where something else decides what is verified, the drafter skips only the hopeless tokens.
 _UNTRIMMED_COST = 0.01
+_LOG_SECONDS = 30
 _WARM_UP_ID = re.compile(r"_\w*warmup")
 
 
@@ -67,7 +73,9 @@ class EchodraftSpeculator(BaseSpeculator):
             vocab_size=min(req_states.vocab_size, MAX_VOCAB_SIZE),
         )
         source = TritonSource if backend == "triton" else HostSource
-        self._source = source(config, req_states.all_token_ids.gpu, req_states.total_len.gpu)
+        history = req_states.all_token_ids.gpu, req_states.total_len.gpu
+        preload = shared_preload(flags, partial(tokenizer_of, vllm_config.model_config), get_tp_group())
+        self._source = source(config, *history, preload)
         self._shape = (req_states.max_num_reqs, self._depth)
         self.num_valid_draft_tokens = torch.zeros(self._shape[0], dtype=torch.int32, device=device)
         self.draft_token_confidence_probs = torch.zeros(self._shape, device=device)
@@ -75,16 +83,18 @@ class EchodraftSpeculator(BaseSpeculator):
         # At most this many of each request's tokens are news to the drafter.
         self._unread = np.zeros(self._shape[0], np.int64)
         self._steps = 0
+        self._next_log = 0.0 if flags.token_cost is None else math.inf
         self.warming_up = True
         self._has_graphs = False
         self._in_flight = vllm_config.max_concurrent_batches - 1
         self._feed = Feed(self._shape, self._in_flight, device, PIN_MEMORY)
         self.planner = self._make_planner()
         logger.info(
-            "echodraft: up to %d draft tokens on the %s backend, token cost %s; %s",
+            "echodraft: up to %d draft tokens on the %s backend, token cost %s, %s; %s",
             self._depth,
             backend,
             "measured" if flags.token_cost is None else flags.token_cost,
+            describe_memory(flags, preload),
             self.trimming.value,
         )
 
@@ -138,6 +148,7 @@ class EchodraftSpeculator(BaseSpeculator):
         self._steps += 1
         self.planner.take_in(self._feed.receive(leave=self._in_flight))
         self.planner.share_timings(self._steps)
+        self._log_token_cost(size)
         widths = batch.num_scheduled_tokens
         uniform = not batch.has_prefill and widths.min() == widths.max()
         step = Step(self._steps, batch.req_ids, int(widths[0]) if uniform else None)
@@ -170,6 +181,14 @@ class EchodraftSpeculator(BaseSpeculator):
         )
         self.draft_token_confidence_probs = proposal.confidences
         return proposal
+
+    def _log_token_cost(self, batch_size: int) -> None:
+        if self.warming_up or time.monotonic() < self._next_log:
+            return
+        self._next_log = time.monotonic() + _LOG_SECONDS
+        if get_tp_group().rank_in_group == 0:
+            cost = self.planner.token_cost(batch_size)
+            logger.info("echodraft: token cost %.3f at batch size %d", cost, batch_size)
 
     def _make_planner(self) -> Planner:
         lagged = self.trimming is Trimming.LAGGED

@@ -5,6 +5,7 @@ Their launchers refuse a destination that is not on an accelerator.
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from triton.runtime.interpreter import InterpreterBuilder
 
 
 class OnAccelerator(torch.Tensor):
@@ -18,3 +19,17 @@ def scatter(original, dst, *args, **kwargs):
 for name in "fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask":
     target = f"sglang.kernels.ops.mamba.mamba_state_scatter_triton.{name}"
     HookRegistry.register(target, scatter, HookType.AROUND)
+
+
+def _with_boolean_mask(access, index):
+    """The interpreter leaves `tensor & True` as integers, and then refuses those as a mask."""
+
+    def cast(builder, *args):
+        args[index].data = args[index].data.astype(bool)
+        return access(builder, *args)
+
+    return cast
+
+
+InterpreterBuilder.create_masked_load = _with_boolean_mask(InterpreterBuilder.create_masked_load, 1)
+InterpreterBuilder.create_masked_store = _with_boolean_mask(InterpreterBuilder.create_masked_store, 2)

@@ -1,0 +1,151 @@
+"""Start a server, and stop it and all its processes whatever happens."""
+
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import psutil
+
+_STOP_SECONDS = 20
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_LABEL = re.compile(r"\s*(\w[\w ./+-]*):(\s|$)")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+class ServerError(RuntimeError):
+    """A server did not start, or failed a request."""
+
+
+class FlagSet(NamedTuple):
+    name: str
+    environment: dict[str, str]
+    arguments: list[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "FlagSet":
+        """`[LABEL:] [NAME=VALUE...] [ARGUMENT...]`, quoted as in a shell."""
+        label = _LABEL.match(text)
+        try:
+            words = shlex.split(text[label.end() :] if label else text)
+        except ValueError as error:
+            raise ValueError(f"cannot read the flags {text!r}: {error}") from None
+        environment = {}
+        while words and _ASSIGNMENT.match(words[0]):
+            name, _, environment[name] = words.pop(0).partition("=")
+        return cls(label[1] if label else text.strip() or "no flags", environment, words)
+
+
+class Process(NamedTuple):
+    url: str
+    popen: subprocess.Popen[bytes]
+    log: Path
+
+    def failure(self, cause: object) -> ServerError:
+        tail = self.log.read_text(errors="replace").splitlines()[-15:]
+        lines = "".join(f"\n  {line:.400}" for line in tail)
+        return ServerError(f"{cause}. Its log, {self.log}, ends with:{lines}")
+
+
+@contextmanager
+def launched(command: Sequence[str], flags: FlagSet, log: Path) -> Iterator[Process]:
+    words, host, port = _with_address([*command, *flags.arguments])
+    with log.open("wb") as file:
+        try:
+            popen = subprocess.Popen(
+                words,
+                env=os.environ | flags.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ServerError(f"cannot run {words[0]}: {error.strerror}") from None
+        try:
+            yield Process(f"http://{host}:{port}", popen, log)
+        finally:
+            # An impatient second Ctrl-C must not leave a server holding its GPU.
+            with signals_handled_by(signal.SIG_IGN):
+                _stop(popen)
+
+
+@contextmanager
+def signals_handled_by(handler: Any) -> Iterator[None]:
+    """For the signals that end a program. One that is ignored, as under nohup, stays so."""
+    heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+def interrupt(_number: int, _frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def _option(words: list[str], name: str) -> str | None:
+    joined = [part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    values = [value for option, value in zip(joined, joined[1:], strict=False) if option == name]
+    return values[-1] if values else None
+
+
+def _with_address(words: list[str]) -> tuple[list[str], str, int]:
+    """Unless the command says otherwise, the server gets a free port on loopback."""
+    host, port = _option(words, "--host"), _option(words, "--port")
+    has_slot = any("{port}" in word for word in words)
+    if not has_slot and port is not None and not port.isdecimal():
+        raise ValueError(f"--port must be a number, got {port!r}")
+    reachable = "127.0.0.1" if host in (None, "0.0.0.0") else str(host)
+    is_v6 = ":" in reachable
+    with socket.socket(socket.AF_INET6 if is_v6 else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            # If another server had the port, it would be measured in the place of ours.
+            probe.bind((reachable, 0 if has_slot else int(port or 0)))
+        except (OSError, OverflowError) as error:
+            raise ServerError(f"cannot use port {port} of {reachable}: {error}") from None
+        number = probe.getsockname()[1]
+    if has_slot:
+        words = [word.replace("{port}", str(number)) for word in words]
+    else:
+        words = words + ["--host", reachable] * (host is None)
+        words += ["--port", str(number)] * (port is None)
+    return words, f"[{reachable}]" if is_v6 else reachable, number
+
+
+def _stop(popen: subprocess.Popen[bytes]) -> None:
+    """The server leads a process group, but its workers may have left it."""
+    family = []
+    if popen.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            leader = psutil.Process(popen.pid)
+            family = [leader, *leader.children(recursive=True)]
+    for number in signal.SIGTERM, signal.SIGKILL:
+        with suppress(ProcessLookupError):
+            os.killpg(popen.pid, number)
+        for process in family:
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                if os.getpgid(process.pid) != popen.pid:
+                    process.send_signal(number)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while any(map(_is_alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    popen.wait()
+
+
+def _is_alive(process: Any) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,109 @@
+"""Reduce the runs to figures, ratios to the first server, and the places where outputs part."""
+
+from collections.abc import Callable, Iterator, Sequence
+from os.path import commonprefix
+from statistics import median
+from typing import Any
+
+from echodraft.ab.client import Answer, Run, Work
+from echodraft.ab.experiment import Runs
+from echodraft.ab.workload import Group
+
+_EXCERPT = 30
+
+
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return numerator / denominator if numerator and denominator else None
+
+
+def _decoded(run: Run) -> int:
+    return sum(answer.decoded for answer in run.answers)
+
+
+FIGURES: dict[str, Callable[[Run], float | None]] = {
+    "first_token_ms": lambda run: 1e3 * median(a.first - a.sent for a in run.answers),
+    "token_ms": lambda run: _ratio(1e3 * sum(a.last - a.first for a in run.answers), _decoded(run)),
+    "tokens_per_second": lambda run: sum(answer.tokens for answer in run.answers) / run.seconds,
+    "tokens_per_step": lambda run: run.work and _ratio(_decoded(run), run.work.steps),
+}
+
+
+def summarise(groups: Sequence[Group], runs: Runs, token_cost: float | None) -> dict[str, Any]:
+    """What `--json` prints."""
+    results = {
+        name: {
+            server: _results(repeats, next(iter(servers.values())), token_cost)
+            for server, repeats in servers.items()
+        }
+        for name, servers in runs.items()
+    }
+    totals = {
+        server: _work([servers[server] for servers in runs.values()], token_cost)
+        for server in next(iter(runs.values()))
+    }
+    return {
+        "groups": results,
+        "total_work": totals,
+        "greedy_requests": sum(r.is_greedy for group in groups for r in group.requests),
+        "divergences": [d for group in groups for d in _divergences(group, runs[group.name])],
+    }
+
+
+def _spread(values: Sequence[float | None]) -> dict[str, float] | None:
+    known = [value for value in values if value is not None]
+    return {"median": median(known), "min": min(known), "max": max(known)} if known else None
+
+
+def _results(repeats: list[Run], baseline: list[Run], token_cost: float | None) -> dict[str, Any]:
+    results: dict[str, Any] = {"repeats": len(repeats), "work": _work([repeats], token_cost)}
+    for name, figure in FIGURES.items():
+        pairs = zip(repeats, baseline, strict=True)
+        ratios = [_ratio(figure(run) or 0, figure(base) or 0) for run, base in pairs]
+        spread = _spread([*map(figure, repeats)])
+        results[name] = spread and spread | {"ratio": _spread(ratios)}
+    return results
+
+
+def _work(groups: list[list[Run]], token_cost: float | None) -> dict[str, float] | None:
+    """The sum over the groups of each one's median repeat."""
+    if any(run.work is None for repeats in groups for run in repeats):
+        return None
+    middles = [sorted(runs, key=lambda run: run.work or ())[len(runs) // 2] for runs in groups]
+    work = Work(*map(sum, zip(*(run.work or () for run in middles), strict=True)))
+    figures: dict[str, float] = work._asdict()
+    if token_cost is not None and work.steps:
+        time = work.steps + token_cost * work.verified
+        figures["modelled_speedup"] = sum(map(_decoded, middles)) / time
+    return figures
+
+
+def _divergences(group: Group, servers: dict[str, list[Run]]) -> Iterator[dict[str, Any]]:
+    """For each server and greedy request, the first repeat that differs from the very first run.
+
+    The first server is compared with itself too, which shows whether it is deterministic.
+    """
+    expected = next(iter(servers.values()))[0].answers
+    for server, repeats in servers.items():
+        for index, request in enumerate(group.requests):
+            for number, run in enumerate(repeats if request.is_greedy else (), 1):
+                if difference := _difference(expected[index], run.answers[index]):
+                    yield {"server": server, "line": request.line, "repeat": number, **difference}
+                    break
+
+
+def _difference(expected: Answer, got: Answer) -> dict[str, Any] | None:
+    token = None
+    if expected.token_ids and got.token_ids:
+        if expected.token_ids == got.token_ids:
+            return None
+        token = len(commonprefix([expected.token_ids, got.token_ids]))  # type: ignore[type-var]
+    elif expected.text == got.text:
+        return None
+    at = len(commonprefix([expected.text, got.text]))
+    return {
+        "token": token,
+        "character": at,
+        "after": expected.text[max(at - _EXCERPT, 0) : at],
+        "expected": expected.text[at : at + _EXCERPT],
+        "got": got.text[at : at + _EXCERPT],
+    }

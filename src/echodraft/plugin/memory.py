@@ -1,0 +1,42 @@
+"""Start an engine's drafter warm, from ECHODRAFT_MEMORY_FILE."""
+
+from collections.abc import Callable
+from typing import Any
+
+from echodraft.drafting.memory_file import read_memory_file
+from echodraft.drafting.preload import Preload
+from echodraft.flags import Flags
+from echodraft.plugin.hooks import StartupError
+from echodraft.tokenizer import TokenizerSource, fingerprint
+
+
+def read_preload(flags: Flags, tokenizer: Callable[[], TokenizerSource]) -> Preload | None:
+    """The text in the flag's file, if it is set. Raises `StartupError` unless all is well."""
+    if flags.memory_file is None:
+        return None
+    try:
+        memory = read_memory_file(flags.memory_file)
+        source = tokenizer()
+        # Engines add tokens to their own copy, so it is loaded as `echodraft memory build` does.
+        memory.check_tokenizer(flags.memory_file, source.name, fingerprint(source.load()))
+    except ValueError as error:
+        raise StartupError(
+            f"echodraft cannot start warm: {error}. Unset ECHODRAFT_MEMORY_FILE to start cold."
+        ) from None
+    return memory.preload
+
+
+def shared_preload(
+    flags: Flags, tokenizer: Callable[[], TokenizerSource], group: Any
+) -> Preload | None:
+    """The first rank's text: ranks that read different files would verify different drafts."""
+    preload = read_preload(flags, tokenizer) if group.rank_in_group == 0 else None
+    return group.broadcast_object(preload, src=0)
+
+
+def describe_memory(flags: Flags, preload: Preload | None) -> str:
+    """For the start-up line."""
+    size = f"{flags.memory_mb:g} MiB of memory"
+    if preload is None:
+        return size
+    return f"{size} with {preload.output_tokens:,} tokens from {flags.memory_file}"

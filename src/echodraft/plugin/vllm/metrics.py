@@ -1,0 +1,74 @@
+"""Publish the drafting metrics from vLLM's front end.
+
+A `vllm.stat_logger_plugins` entry point would switch statistics on for every server that has
+echodraft installed, so these are hooks.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from echodraft.flags import read_flags
+from echodraft.plugin.metrics import Counts, Series, describe_counts
+from echodraft.plugin.vllm import METHOD
+
+logger = logging.getLogger("vllm.echodraft")
+
+
+def _counts(scheduler_stats: Any, iteration_stats: Any) -> Counts:
+    # Each of a request's outputs but the first has a latency. vLLM's own count of drafts leaves
+    # out the steps that have none under sync scheduling.
+    steps = len(iteration_stats.inter_token_latencies_iter) if iteration_stats else 0
+    drafts = scheduler_stats and scheduler_stats.spec_decoding_stats
+    if not drafts:
+        return Counts(steps, steps)
+    draftless = max(steps - drafts.num_verified_tokens_per_pos[0], 0)
+    return Counts(steps, draftless, drafts.num_verified_tokens, drafts.num_accepted_tokens)
+
+
+def _is_ours(stat_logger: Any) -> bool:
+    speculation = stat_logger.vllm_config.speculative_config
+    return speculation is not None and speculation.method == METHOD
+
+
+def record_in_prometheus(
+    original: Callable[..., None],
+    stat_logger: Any,
+    scheduler_stats: Any,
+    iteration_stats: Any,
+    mm_cache_stats: Any = None,
+    engine_idx: int = 0,
+) -> None:
+    """Around `PrometheusStatLogger.record`. A measured token cost is known only in the worker."""
+    original(stat_logger, scheduler_stats, iteration_stats, mm_cache_stats, engine_idx)
+    if not _is_ours(stat_logger):
+        return
+    if not hasattr(stat_logger, "echodraft"):
+        classes = stat_logger._counter_cls, stat_logger._gauge_cls
+        stat_logger.echodraft = Series("vllm", ["model_name", "engine"], *classes), read_flags()
+    series, flags = stat_logger.echodraft
+    labels = stat_logger.per_engine_labelvalues[engine_idx]
+    series.add(labels, _counts(scheduler_stats, iteration_stats), flags.token_cost)
+
+
+def record_for_log(
+    original: Callable[..., None],
+    stat_logger: Any,
+    scheduler_stats: Any,
+    iteration_stats: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Around `LoggingStatLogger.record`."""
+    original(stat_logger, scheduler_stats, iteration_stats, *args, **kwargs)
+    if _is_ours(stat_logger):
+        so_far = getattr(stat_logger, "echodraft", Counts())
+        stat_logger.echodraft = so_far.plus(_counts(scheduler_stats, iteration_stats))
+
+
+def log(original: Callable[..., None], stat_logger: Any) -> None:
+    """Around `LoggingStatLogger.log`, which vLLM calls every few seconds."""
+    original(stat_logger)
+    counts = vars(stat_logger).pop("echodraft", Counts())
+    if counts.steps:
+        logger.info(describe_counts(counts, None))

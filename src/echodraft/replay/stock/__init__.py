@@ -1,0 +1,1 @@
+"""Models of the engines' own n-gram drafters at their default settings, which need no engine."""
