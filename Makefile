@@ -31,7 +31,7 @@ help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
 demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
-	$(DEMO_ENV)/bin/python -m examples.demo_$(subst -,_,$(ENGINE))
+	$(DEMO_ENV)/bin/python -m examples.demo $(ENGINE)
 
 test: test-fast test-sglang test-ascend test-kernels test-vllm  ## Lint, unit tests and the real engines
 
@@ -66,6 +66,7 @@ benchmark: $(VENVS)/sglang/.ready  ## The drafter's quality, speed and ageing on
 	PATH="$(abspath $(SGLANG)):$$PATH" $(SGLANG)/python benchmarks/quality.py $(TRACES)
 	$(SGLANG)/python benchmarks/speed.py $(TRACES)
 	$(SGLANG)/python benchmarks/ageing.py $(TRACES)
+	$(SGLANG)/python benchmarks/warm_start.py $(TRACES)
 	$(SGLANG)/python benchmarks/tree_fallback.py
 
 lint: $(VENVS)/dev/.ready  ## ruff on all code, mypy on the source

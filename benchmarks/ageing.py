@@ -9,7 +9,6 @@ same scope, at batch 64. The exit code is 1 if a trace keeps under 0.97 of its s
 import argparse
 import copy
 import sys
-from pathlib import Path
 
 import numpy as np
 from rich.console import Console

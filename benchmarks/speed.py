@@ -11,7 +11,6 @@ import statistics
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 from rich.console import Console

@@ -4,6 +4,9 @@ import numpy as np
 
 from echodraft.logs.turns import Turn
 
+WORDS = "the quick brown fox jumps over a lazy dog and naps till dusk café"
+CHAT = {"messages": [{"role": "user", "content": WORDS}, {"role": "assistant", "content": WORDS}]}
+
 
 def phrases(length, seed, vocab=range(2000), book=0):
     """Phrases from a fixed book, the common ones often, with stray tokens between them."""

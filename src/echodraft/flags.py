@@ -3,10 +3,10 @@
 import difflib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from echodraft.drafting.config import MAX_MEMORY_MB, MAX_TOKEN_COST, DraftConfig, check_number
 
@@ -61,40 +61,67 @@ class Flags:
         f"a number from 0 to {MAX_MEMORY_MB}",
     )
     memory_file: Path | None = _flag(
-        "ECHODRAFT_MEMORY_FILE", None, lambda text: Path(text).expanduser(), "a path"
+        "ECHODRAFT_MEMORY_FILE", None, lambda text: Path(os.path.expanduser(text)), "a path"
     )
 
 
 _DECLARED = {declared.metadata["name"]: declared for declared in fields(Flags)}
 
 
-def read_flags(environ: Mapping[str, str] = os.environ) -> Flags:
-    """Parse the flags. An empty one has its default.
+class Setting(NamedTuple):
+    """One flag, as the environment has it."""
 
-    `ECHODRAFT=0` is the way out of any trouble, so with it the other flags are not read.
-    """
-    values = {}
+    name: str
+    value: Any  # the default, if the text is bad
+    text: str
+    source: str
+    error: str | None
+
+
+def settings(environ: Mapping[str, str] = os.environ) -> Iterator[Setting]:
+    """Every flag. An empty one has its default."""
     for name, declared in _DECLARED.items():
-        text = environ.get(name, "").strip()
+        value: Any = declared.default
+        text, error = environ.get(name, "").strip(), None
+        is_path = name.endswith("_FILE")
         if not text:
+            shown = ("unset" if is_path else "auto") if value is None else f"{value:g}"
+            yield Setting(name, value, shown, "default", None)
             continue
         try:
-            is_path = name.endswith("_FILE")
-            values[declared.name] = declared.metadata["parse"](text if is_path else text.lower())
+            value = declared.metadata["parse"](text if is_path else text.lower())
         except (KeyError, ValueError):
-            takes = declared.metadata["takes"]
-            raise FlagError(f"{name}={text!r} is not valid: it takes {takes}") from None
-        if values.get("enabled") is False:
+            error = f"{name}={text!r} is not valid: it takes {declared.metadata['takes']}"
+        yield Setting(name, value, text, "environment", error)
+
+
+def read_flags(environ: Mapping[str, str] = os.environ) -> Flags:
+    """`ECHODRAFT=0` is the way out of any trouble, so with it the other flags are not read."""
+    values = {}
+    for setting in settings(environ):
+        if setting.error:
+            raise FlagError(setting.error)
+        values[_DECLARED[setting.name].name] = setting.value
+        if not values["enabled"]:
             break
     flags = Flags(**values)
     if flags.memory_file and not flags.memory_mb:
-        raise FlagError("ECHODRAFT_MEMORY_FILE needs a memory to load into: ECHODRAFT_MEMORY_MB is 0")
+        raise FlagError(
+            "ECHODRAFT_MEMORY_FILE has no room to load into: raise ECHODRAFT_MEMORY_MB from 0"
+        )
     return flags
 
 
+def unknown_flags(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """A warning for each `ECHODRAFT_*` name that is not a flag, with the nearest that is."""
+    return [
+        f"{name} is not an echodraft flag. Did you mean {nearest}?"
+        for name in sorted(environ)
+        if name.startswith("ECHODRAFT_") and name not in _DECLARED
+        for nearest in difflib.get_close_matches(name, _DECLARED, n=1, cutoff=0)
+    ]
+
+
 def warn_of_unknown_flags(environ: Mapping[str, str] = os.environ) -> None:
-    """Log each `ECHODRAFT_*` name that is not a flag, with the nearest that is."""
-    for name in sorted(environ):
-        if name.startswith("ECHODRAFT_") and name not in _DECLARED:
-            [nearest] = difflib.get_close_matches(name, _DECLARED, n=1, cutoff=0)
-            logger.warning("%s is not an echodraft flag. Did you mean %s?", name, nearest)
+    for warning in unknown_flags(environ):
+        logger.warning(warning)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from echodraft.drafting import model as m
 from echodraft.drafting.preload import Preload
 from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_PARTS
-from tests.rigs.demo import prompt
+from examples.workloads import prompt
 from tests.rigs.twins import Twins
 
 quick = settings(
@@ -30,7 +30,9 @@ tokens = st.integers(0, 5) | st.sampled_from([-1, -7, VOCAB_SIZE - 1, VOCAB_SIZE
 )
 def test_any_calls(data, depth, memory_mb, prompts, preloaded):
     preload = preloaded and Preload.of([([], preloaded)], 60)
-    twins = Twins(preload or None, max_draft_tokens=depth, memory_mb=memory_mb, vocab_size=VOCAB_SIZE)
+    twins = Twins(
+        preload or None, max_draft_tokens=depth, memory_mb=memory_mb, vocab_size=VOCAB_SIZE
+    )
     ids = st.sampled_from(range(len(prompts)))
     for request_id, prompt_ids in enumerate(prompts):
         twins.start(request_id, prompt_ids, data.draw(st.sampled_from(["", "a"])))

@@ -116,5 +116,5 @@ def test_the_check_for_owners_of_the_hardware_runs():
     # This process's environment is that of the pretend Ascend.
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    assert "ms/token" in result.stdout
-    assert "Every greedy token is the same" in result.stdout
+    assert "Per token" in result.stdout
+    assert "Every greedy output is the same" in result.stdout

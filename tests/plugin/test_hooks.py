@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from echodraft.plugin import versions
-from echodraft.plugin.hooks import Hook, StartupError, install
+from echodraft.plugin.hooks import OUTCOMES, Hook, StartupError, install
+from echodraft.plugin.patches import Patch
 
 HOOK = Hook(
     target="json.JSONDecoder.decode",
@@ -18,6 +19,17 @@ HOOK = Hook(
 def test_a_hook_that_took(monkeypatch):
     install([HOOK], monkeypatch.setattr)()
     assert json.JSONDecoder.decode is json.dumps
+
+
+@pytest.mark.parametrize(
+    ("marker", "state"),
+    [("json:loads", "retired"), ("json:absent", "active"), ("absent:loads", "active")],
+)
+def test_an_engine_that_has_the_patch_is_left_alone(monkeypatch, marker, state):
+    hook = replace(HOOK, patch=Patch("json/0001", marker))
+    install([hook], monkeypatch.setattr)()
+    assert OUTCOMES[hook] == state
+    assert (json.JSONDecoder.decode is json.dumps) == (state == "active")
 
 
 def test_a_hook_that_the_engine_dropped():

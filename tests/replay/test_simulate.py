@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from echodraft import Draft
-from echodraft.replay.simulate import accepted_path, replay
 from echodraft.logs.turns import Turn
+from echodraft.replay.simulate import accepted_path, replay
 
 TREE = Draft(tokens=[5, 6, 7, 7, 8], parents=[-1, -1, 0, 1, 3], probabilities=[0.5] * 5)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.rigs.server import Server, model_path
 
+COMMAND = (sys.executable, "-m", "sglang.launch_server")
 NGRAM = ("--speculative-algorithm", "NGRAM")
 NO_GRAPHS = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
 SMALL = (
@@ -34,8 +35,7 @@ class SGLangServer(Server):
 
     def __init__(self, *arguments, env=None):
         key = secrets.token_hex()  # SGLang serves its corpus and weight routes only with one
-        command = [sys.executable, "-m", "sglang.launch_server", "--admin-api-key", key, *arguments]
-        super().__init__(command, env or {}, "/model_info")
+        super().__init__([*COMMAND, "--admin-api-key", key, *arguments], env or {}, "/model_info")
         self.headers["Authorization"] = f"Bearer {key}"
 
     def generate(self, prompt, max_new_tokens, sampling=None, **fields):
@@ -58,9 +58,15 @@ class _OnRig(SGLangServer):
     """`features` are modules of `sglang_cpu_rig`. Later arguments replace the defaults."""
 
     def __init__(self, *arguments, env=None, features=(), model=None):
-        rig = {**self.ENV, "RIG_FEATURES": ",".join((*self.FEATURES, *features))}
-        defaults = ("--model-path", model or model_path(), *self.DEVICE, *NO_GRAPHS, *SMALL)
-        super().__init__(*defaults, *arguments, env=rig | (env or {}))
+        command, rig = self.launch(*arguments, features=features, model=model)
+        super().__init__(*command[len(COMMAND) :], env=rig | (env or {}))
+
+    @classmethod
+    def launch(cls, *arguments, features=(), model=None):
+        """The command, and the environment that it needs."""
+        defaults = ("--model-path", model or model_path(), *cls.DEVICE, *NO_GRAPHS, *SMALL)
+        rig = {**cls.ENV, "RIG_FEATURES": ",".join((*cls.FEATURES, *features))}
+        return [*COMMAND, *defaults, *arguments], rig
 
     def records(self, kind):
         """What the rig's `recorder` and `graphs` have logged so far."""

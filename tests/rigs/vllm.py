@@ -35,11 +35,13 @@ class VLLM(Server):
 
     def __init__(self, *arguments, env=None, model=None):
         self._steps = tempfile.TemporaryDirectory()
-        super().__init__(
-            [*COMMAND, "serve", model or model_path(), *SMALL, *arguments],
-            {**RIG_ENV, **FORK, "RIG_STEPS": self._steps.name, **(env or {})},
-            "/health",
-        )
+        command, rig = self.launch(*arguments, model=model)
+        super().__init__(command, rig | {"RIG_STEPS": self._steps.name} | (env or {}), "/health")
+
+    @staticmethod
+    def launch(*arguments, model=None):
+        """The command, and the environment that it needs."""
+        return [*COMMAND, "serve", model or model_path(), *SMALL, *arguments], RIG_ENV | FORK
 
     def __exit__(self, *error):
         super().__exit__(*error)

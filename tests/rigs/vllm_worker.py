@@ -104,7 +104,7 @@ class Worker:
             req_id=request_id,
             prefill_token_ids=prompt,
             lora_request=None,
-            echodraft_cache_salt=salt,
+            cache_salt=salt,
         )
         self.speculator.add_request(self.states.req_id_to_index[request_id], data)
         self.states.apply_staged_writes()

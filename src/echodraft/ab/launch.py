@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -95,8 +96,10 @@ def interrupt(_number: int, _frame: FrameType | None) -> None:
 
 
 def _option(words: list[str], name: str) -> str | None:
-    joined = [part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])]
-    values = [value for option, value in zip(joined, joined[1:], strict=False) if option == name]
+    joined = [
+        part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    values = [value for option, value in pairwise(joined) if option == name]
     return values[-1] if values else None
 
 

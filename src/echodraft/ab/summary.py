@@ -1,13 +1,13 @@
 """Reduce the runs to figures, ratios to the first server, and the places where outputs part."""
 
 from collections.abc import Callable, Iterator, Sequence
-from os.path import commonprefix
 from statistics import median
 from typing import Any
 
 from echodraft.ab.client import Answer, Run, Work
 from echodraft.ab.experiment import Runs
 from echodraft.ab.workload import Group
+from echodraft.drafting.tokens import common_length
 
 _EXCERPT = 30
 
@@ -96,10 +96,10 @@ def _difference(expected: Answer, got: Answer) -> dict[str, Any] | None:
     if expected.token_ids and got.token_ids:
         if expected.token_ids == got.token_ids:
             return None
-        token = len(commonprefix([expected.token_ids, got.token_ids]))  # type: ignore[type-var]
+        token = common_length(expected.token_ids, got.token_ids)
     elif expected.text == got.text:
         return None
-    at = len(commonprefix([expected.text, got.text]))
+    at = common_length(expected.text, got.text)
     return {
         "token": token,
         "character": at,

@@ -49,7 +49,9 @@ def read_groups(path: Path, max_tokens: int, repeats: int) -> list[Group]:
 
 def _body(record: Any, max_tokens: int) -> dict[str, Any]:
     fields = request_of(record)
-    body = {"temperature": 0} | {k: v for k, v in fields.items() if k not in _NOT_SENT and v is not None}
+    body = {"temperature": 0} | {
+        k: v for k, v in fields.items() if k not in _NOT_SENT and v is not None
+    }
     if body.get("n", 1) != 1:
         raise ValueError('"n" must be 1: repeat the request instead')
     if not body.keys() & {"max_tokens", "max_completion_tokens"}:

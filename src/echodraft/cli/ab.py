@@ -17,7 +17,7 @@ from echodraft.cli import common
 EXAMPLES = common.examples(
     'echodraft ab requests.jsonl -f "plain:" -f "ours: --speculative-algorithm NGRAM" '
     "-- python -m sglang.launch_server --model-path MODEL",
-    'echodraft ab requests.jsonl -f ECHODRAFT=0 -f ECHODRAFT=1 -c 32 -- vllm serve MODEL '
+    "echodraft ab requests.jsonl -f ECHODRAFT=0 -f ECHODRAFT=1 -c 32 -- vllm serve MODEL "
     '--speculative-config \'{"method": "echodraft"}\'',
     "echodraft ab requests.jsonl --url http://127.0.0.1:8000 --url http://127.0.0.1:8001",
     exits="1 a greedy output differs, 3 a server failed, ",
@@ -66,7 +66,9 @@ def ab(
     max_tokens: Annotated[int, typer.Option(min=1, help="For requests that set none.")] = 256,
     together: Annotated[
         bool,
-        typer.Option("--together", help="Keep all servers up and let them take turns, if they fit."),
+        typer.Option(
+            "--together", help="Keep all servers up and let them take turns, if they fit."
+        ),
     ] = False,
     token_cost: Annotated[
         float | None, typer.Option(min=0, help="Also give the modelled speed-up at this cost.")
@@ -148,7 +150,9 @@ def _speed_table(group: tuple[str, dict[str, Any]]) -> Table:
         show_lines=True,
     )
     for index, (server, results) in enumerate(servers.items()):
-        cells = (_cell(results[key], form, not index, repeats) for key, (_, form) in _COLUMNS.items())
+        cells = (
+            _cell(results[key], form, not index, repeats) for key, (_, form) in _COLUMNS.items()
+        )
         table.add_row(server, *cells)
     return table
 
@@ -171,7 +175,10 @@ def _work_table(summary: dict[str, Any]) -> Table:
     for name, servers in sections:
         for server, work in servers.items():
             values = [(work or {}).get(key) for key in columns]
-            cells = ("-" if v is None else f"{v:,}" if isinstance(v, int) else f"{v:.2f}x" for v in values)
+            cells = (
+                "-" if v is None else f"{v:,}" if isinstance(v, int) else f"{v:.2f}x"
+                for v in values
+            )
             table.add_row(name, server, *cells)
         table.add_section()
     return table

@@ -69,11 +69,15 @@ def build(
 
     notes = log.notes
     if not tokenizer:
-        notes.insert(0, f"The file serves only {log.source.name}. Name your model with --tokenizer.")
+        notes.insert(
+            0, f"The file serves only {log.source.name}. Name your model with --tokenizer."
+        )
     if seen > memory.preload.output_tokens:
         notes.append(f"The log has {seen:,} generated tokens. The latest were kept (--max-tokens).")
     if salted:
-        notes.append(f"{salted:,} requests have a cache_salt, but every tenant may draft from them.")
+        notes.append(
+            f"{salted:,} requests have a cache_salt, but every tenant may draft from them."
+        )
     _describe(output, memory, notes, as_json)
 
 

@@ -37,3 +37,9 @@ def as_int32(token_ids: TokenIds) -> NDArray[np.int32]:
         narrow = ids.astype(np.int32)
         return np.where(narrow == ids, narrow, narrow | np.int32(~_INT32_MAX))
     return np.ascontiguousarray(ids, np.int32)
+
+
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How far two texts, in tokens or in characters, are the same."""
+    parted = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(parted, min(len(first), len(second)))

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator
-from os.path import commonprefix
 from typing import Any
 
+from echodraft.drafting.tokens import common_length
 from echodraft.logs.messages import Message, ToolCall
 from echodraft.logs.records import Chat
 
@@ -64,7 +64,7 @@ class ChatFormat:
         if prompt is None or not whole.startswith(prompt):
             # Some templates word a prompt otherwise once it has its answer.
             marked = self._render([*history, {"role": "assistant", "content": _MARK}], tools)
-            prompt = commonprefix([whole, marked.rpartition(_MARK)[0]])
+            prompt = whole[: common_length(whole, marked.rpartition(_MARK)[0])]
         return prompt, whole[len(prompt) :].rstrip()
 
     def _fields(self, message: Message, generated: bool) -> dict[str, Any]:

@@ -82,7 +82,9 @@ def read_record(record: Any) -> Iterator[Chat | Completion]:
     for output in _outputs(record):
         if isinstance(output, dict | str):
             answer = output if isinstance(output, dict) else {"content": output}
-            yield Chat([*history, read_message({"role": "assistant", **answer})], len(history), tools)
+            yield Chat(
+                [*history, read_message({"role": "assistant", **answer})], len(history), tools
+            )
         elif prompt is not None and prompt is not messages and _is_ids(output):
             yield Completion(_text(prompt), output)
         else:

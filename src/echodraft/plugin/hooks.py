@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from echodraft.plugin.patches import Patch
+
 
 class StartupError(RuntimeError):
     """A feature that the user asked for cannot work. The message gives the cause and a way out."""
@@ -21,6 +23,7 @@ class Hook:
         reason: Why the engine's extension points do not suffice.
         flag: The flag that turns off the feature which needs the hook.
         retired_by: The change to the engine that would make the hook needless.
+        patch: The patch of ours that makes that change. An engine that has it is left alone.
         adds: Whether the target is a method that the engine's class lacks.
     """
 
@@ -29,13 +32,20 @@ class Hook:
     reason: str
     flag: str
     retired_by: str
+    patch: Patch | None = None
     adds: bool = False
 
     def failure(self, cause: str) -> StartupError:
+        OUTCOMES[self] = "failed"
         return StartupError(
             f"echodraft cannot hook {self.target}: {cause}. The hook is needed because "
             f"{self.reason}. Set {self.flag}=0 to run without it."
         )
+
+
+# For `doctor`: what became of each hook that this process asked for, and the checks that tell.
+OUTCOMES: dict[Hook, str] = {}
+CHECKS: list[Callable[[], None]] = []
 
 
 def resolve(dotted_name: str) -> Any:
@@ -61,6 +71,9 @@ def install(hooks: Iterable[Hook], apply: Callable[[str, Any], None]) -> Callabl
     originals = {}
     for hook in hooks:
         try:
+            if hook.patch and hook.patch.is_applied():
+                OUTCOMES[hook] = "retired"
+                continue
             if hook.adds:
                 _add_placeholder(hook.target)
             originals[hook] = resolve(hook.target)
@@ -72,5 +85,7 @@ def install(hooks: Iterable[Hook], apply: Callable[[str, Any], None]) -> Callabl
         for hook, original in originals.items():
             if resolve(hook.target) is original:
                 raise hook.failure("the engine did not apply it")
+            OUTCOMES[hook] = "active"
 
+    CHECKS.append(check)
     return check

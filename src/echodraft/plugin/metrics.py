@@ -25,7 +25,7 @@ _HELP = (
 
 
 class Series:
-    """The Prometheus metrics. `counter` and `gauge` are the engine's classes, which Ray replaces."""
+    """The Prometheus metrics, made with the engine's own classes, which Ray replaces."""
 
     def __init__(
         self, engine: str, labels: list[str], counter: Callable[..., Any], gauge: Callable[..., Any]
@@ -36,7 +36,7 @@ class Series:
         ]
         self._token_cost = gauge(
             name=f"{engine}:echodraft_token_cost",
-            documentation="What one more verified token adds to a step, as a share of a plain step.",
+            documentation="What one more verified token adds to a step, in plain steps.",
             labelnames=labels,
             multiprocess_mode="mostrecent",
         )

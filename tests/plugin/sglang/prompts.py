@@ -3,7 +3,7 @@
 import functools
 import json
 
-from tests.rigs.demo import prompt
+from examples.workloads import prompt
 from tests.rigs.sampling import COIN_FLIPS, MAX_SCORE, worst_score
 
 SHARED = ("--sleep-on-idle",)
@@ -50,7 +50,9 @@ def drafted(steps):
 
 
 def start_line(server):
-    [line] = [line for line in server.log.splitlines() if "] echodraft" in line]
+    [line] = [
+        line for line in server.log.splitlines() if "] echodraft" in line and "active" in line
+    ]
     return line
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from examples.workloads import prompt
 from tests.plugin.sglang.prompts import (
     CONTEXT_LENGTH,
     COUNTING,
@@ -21,7 +22,6 @@ from tests.plugin.sglang.prompts import (
     reference,
     start_line,
 )
-from tests.rigs.demo import prompt
 
 
 def test_start_up_line_says_what_is_active(server):

@@ -47,3 +47,10 @@ def test_an_unsupported_release_configured_from_a_file(future_release, tmp_path)
 def test_an_unsupported_release_serves_without_ngram(future_release):
     with SGLang(env=future_release) as server:
         assert len(server.generate("Hello", 3)["output_ids"]) == 3
+
+
+def test_a_memory_file_that_cannot_be_used(tmp_path):
+    (tmp_path / "Memory").write_bytes(b"half a file")
+    log = log_of_failure(*NGRAM, env={"ECHODRAFT_MEMORY_FILE": str(tmp_path / "Memory")})
+    assert "Memory is truncated, corrupt or not a memory file" in log
+    assert "Load weight" not in log

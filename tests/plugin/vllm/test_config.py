@@ -16,6 +16,8 @@ from echodraft.plugin.hooks import Hook, StartupError
 from echodraft.plugin.vllm.hooks import install_once
 from echodraft.plugin.vllm.scope import scope_of
 from echodraft.plugin.vllm.trimming import Trimming, choose_trimming
+from tests.rigs.commands import hook_states
+from tests.rigs.vllm import RIG_ENV
 from tests.rigs.vllm_worker import SLOTS, make_config
 
 
@@ -111,3 +113,9 @@ def test_a_server_that_does_not_name_the_method_loads_none_of_it():
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.splitlines()[-1] == "echodraft.plugin.vllm"
+
+
+def test_doctor():
+    engine, states = hook_states(RIG_ENV | {"ECHODRAFT_TRIM": "0", "ECHODRAFT_BACKEND": "triton"})
+    assert (engine["name"], engine["device"], engine["backend"]) == ("vllm", "cpu", "triton")
+    assert (states["from_request"], states["execute_model"]) == ("active", "off")

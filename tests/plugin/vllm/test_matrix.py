@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from tests.rigs.commands import build_memory
 from tests.rigs.models import save_random_model
 from tests.rigs.sampling import COIN_FLIPS, MAX_SCORE, worst_score
 from tests.rigs.vllm import VLLM, accepted_by_step, speculate
@@ -38,6 +39,10 @@ def test_with_exact_lengths_no_padding_is_verified(plain, arguments, way):
         watch = serve_as_plain(server, plain)
         assert 0 not in watch.rows()
         assert len(lengths(watch)) > 3
+        drafted = watch.count("echodraft_steps") - watch.count("echodraft_steps_without_draft")
+        # An async scheduler runs a step past each request's end, which is not counted.
+        overrun = sum(bool(draft) for step in watch.drafts() for draft in step) - drafted
+        assert 0 <= overrun <= (0 if arguments else len(PROMPTS))
         assert structured_batch(server) == expected(plain, structured_batch)
 
 
@@ -55,6 +60,7 @@ def test_tensor_parallel_ranks_draft_and_trim_alike_at_a_measured_cost(tmp_path)
             watch = Watch(server)
             assert babble(server, PROMPTS) == outputs
             assert len(lengths(watch)) > 2
+            assert "echodraft: token cost" in server.log
             first = server.steps(0)
             babble(server, [[1]])  # by whose end the other rank has written those steps down
             assert server.steps(1)[: len(first)] == first
@@ -98,6 +104,18 @@ def test_samples_at_drafted_positions_follow_the_model():
         accepted = watch.count("spec_decode_num_accepted_tokens")
         assert 30 < accepted < watch.count("spec_decode_num_verified_tokens") - 30
     assert worst_score(outputs, **sampling) < MAX_SCORE
+
+
+def test_a_warm_start_outlasts_the_warm_up_and_serves_any_salt(plain, encode, tmp_path):
+    [output] = plain.generate(PROSE, 20)
+    file = build_memory(tmp_path, encode(PROSE), output)
+    env = {"ECHODRAFT_MEMORY_FILE": str(file), "ECHODRAFT_BACKEND": "triton", "RIG_WARM_UP": "1"}
+    with VLLM(*speculate(), env=env | FIXED_COST) as server:
+        assert f"with 20 tokens from {file}" in server.log
+        for salt in "ab":
+            watch = Watch(server)
+            assert server.generate(PROSE, 20, cache_salt=salt) == [output]
+            assert watch.count("spec_decode_num_accepted_tokens") > 12
 
 
 def test_a_schedule_of_draft_lengths_by_batch_size(plain):

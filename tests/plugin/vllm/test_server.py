@@ -4,10 +4,13 @@ Its cache and its token budget are small, so prompts are chunked and requests pr
 """
 
 import json
+import re
 import subprocess
 
 import pytest
 
+from echodraft.plugin.metrics import Counts
+from tests.rigs.commands import echodraft, write_lines
 from tests.rigs.server import engine_environment, model_path
 from tests.rigs.vllm import COMMAND, MODEL_NAME, RIG_ENV, VLLM, speculate
 from tests.rigs.vllm_traffic import COPY, PROSE, Watch, expected, mixed_batch, structured_batch
@@ -28,6 +31,7 @@ def server():
             "ECHODRAFT_BACKEND": "triton",
             "ECHODRAFT_TOKEN_COST": "0.1",
             "RIG_WARM_UP": "1",
+            "VLLM_LOG_STATS_INTERVAL": "1",
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         },
     ) as started:
@@ -125,6 +129,30 @@ def test_text_without_repeats_is_hardly_drafted_for(server):
     assert watch.count("spec_decode_num_verified_tokens") <= len(watch.rows())
     assert watch.count("spec_decode_num_draft_tokens") < 16 * DRAFT_TOKENS / 2
     assert watch.count("generation_tokens") == 16
+
+
+def test_the_metrics_count_steps_with_no_draft(server):
+    watch = Watch(server)
+    server.generate([COPY, PROSE], 16, cache_salt="metrics")
+    steps, draftless, verified, accepted = (watch.count(f"echodraft_{n}") for n in Counts._fields)
+    assert steps + accepted >= 2 * 15 > steps > draftless > 5
+    assert draftless >= steps - sum(bool(draft) for step in watch.drafts() for draft in step)
+    assert verified == watch.count("spec_decode_num_verified_tokens")
+    assert accepted == watch.count("spec_decode_num_accepted_tokens")
+    assert re.search(r"^vllm:echodraft_token_cost\S* 0.1$", server.call("/metrics"), re.M)
+    assert re.search(r"echodraft: \d+ steps, \d+ with no draft", server.log)
+
+
+def test_ab_on_running_servers(plain, server, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Name a colour."}], "group": "chat"}
+    requests = write_lines(tmp_path / "requests", [{"prompt": COPY, "group": "copy"}, chat])
+    options = "--url", plain.url, "--url", server.url, "--repeats", 1, "--max-tokens", 16
+    done = echodraft("ab", requests, *options, "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    base, ours = json.loads(done.stdout)["groups"]["copy"].values()
+    assert base["work"] == {"steps": 15, "verified": 0, "accepted": 0}
+    assert ours["work"]["verified"] >= ours["work"]["accepted"] > 8
+    assert ours["tokens_per_step"]["ratio"]["median"] > 2
 
 
 @pytest.mark.slow

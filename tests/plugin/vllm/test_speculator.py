@@ -7,6 +7,8 @@ import pytest
 import torch
 from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 
+from echodraft.drafting.memory_file import MemoryFile, write_memory_file
+from echodraft.drafting.preload import Preload
 from echodraft.plugin.vllm import speculator
 from tests.rigs.vllm_worker import ONE_RANK, SLOTS, Worker, make_config
 
@@ -148,12 +150,12 @@ def test_both_backends_give_the_runner_the_same(monkeypatch):
 
 
 def test_triton_is_the_default_only_where_it_runs(monkeypatch):
-    choose = speculator._choose_backend
-    assert [choose(None, torch.device(kind)) for kind in ("cuda", "cpu")] == ["triton", "host"]
+    choose = speculator.choose_backend
+    assert [choose(None, kind) for kind in ("cuda", "cpu")] == ["triton", "host"]
     monkeypatch.setattr(speculator, "HAS_TRITON", False)
-    assert choose(None, torch.device("cuda")) == "host"
+    assert choose(None, "cuda") == "host"
     with pytest.raises(RuntimeError, match="ECHODRAFT_BACKEND=host"):
-        choose("triton", torch.device("cuda"))
+        choose("triton", "cuda")
 
 
 @pytest.mark.parametrize(("token_ms", "rows"), [(0.05, [8, 0]), (5.0, [0, 0])])
@@ -182,3 +184,24 @@ def test_vllms_adaptive_budget_follows_our_confidences(monkeypatch, token_ms, ro
     cu_num_logits, *_ = manager.reallocate_drafts(ids, worker.batch.idx_mapping)
     assert (np.diff(cu_num_logits) - 1).tolist() == rows
     assert worker.states.draft_tokens.min() >= 0  # for a budget that exceeds the valid count
+
+
+@pytest.mark.usefixtures("fixed_cost")
+@pytest.mark.parametrize("backend", ["host", "triton"])
+def test_a_memory_file_starts_it_warm(monkeypatch, encode, backend):
+    monkeypatch.setenv("ECHODRAFT_BACKEND", backend)
+    monkeypatch.setenv("ECHODRAFT_MEMORY_MB", "1")
+    monkeypatch.setenv("ECHODRAFT_MEMORY_FILE", "tests/fixtures/memory-v1.safetensors")
+    worker = Worker(monkeypatch, make_config(trim("exact")))
+    rhyme = encode(" Red sky at night, a sailor's delight.")
+    worker.add("first", encode("Say the rhyme."), rhyme + noise(0), salt="any")
+    worker.run(3)
+    assert len(worker.futures["first"]) <= len(noise(0)) + 2
+
+
+def test_a_memory_file_of_another_tokenizer_stops_the_start(monkeypatch, tmp_path):
+    file = tmp_path / "memory"
+    write_memory_file(file, MemoryFile(Preload.of([([1], [2])], 1), "other/model", "0"))
+    monkeypatch.setenv("ECHODRAFT_MEMORY_FILE", str(file))
+    with pytest.raises(RuntimeError, match="built for another tokenizer: other/model"):
+        make_config()

@@ -65,12 +65,16 @@ def _check_platform(server_args: Any, platform: Platform) -> None:
     raise StartupError(f"NGRAM cannot run like this on {platform.name}: {cause}. {fix}.")
 
 
-def _check_drafter(config: Any, flags: Flags) -> None:
+def check_backend(flags: Flags) -> None:
     if flags.backend == "triton":
         raise StartupError(
             "ECHODRAFT_BACKEND=triton is not available on SGLang, which keeps token history on "
             "the host. Use auto or host."
         )
+
+
+def _check_drafter(config: Any, flags: Flags) -> None:
+    check_backend(flags)
     width = config.speculative_num_draft_tokens
     if width is not None and not 2 <= width <= MAX_DRAFT_TOKENS + 1:
         raise StartupError(

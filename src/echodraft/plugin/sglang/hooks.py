@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from echodraft.plugin import patches
 from echodraft.plugin.hooks import Hook, install
 
 _SPECULATIVE = "sglang.srt.speculative"
@@ -36,6 +37,7 @@ ASCEND_LOAD_HOOKS = (
         reason="NGRAM's device allowlist lacks the NPU",
         flag="ECHODRAFT_NPU",
         retired_by="allowing NGRAM on the NPU",
+        patch=patches.NGRAM_ON_NPU,
     ),
 )
 
@@ -47,6 +49,7 @@ ASCEND_HOOKS = tuple(
         reason="the NPU pools cannot move KV, or take pages for slots",
         flag="ECHODRAFT_NPU",
         retired_by="an NPU-native move_kv_cache",
+        patch=patches.NPU_KV_MOVE,
         adds=pool.endswith("KOnlyPool"),
     )
     for pool in (
@@ -65,6 +68,7 @@ SAMPLING_HOOKS = (
         reason="on this device SGLang verifies sampled requests greedily, or has no sampler",
         flag="ECHODRAFT_SAMPLING",
         retired_by="a portable verify for sampled requests",
+        patch=patches.SAMPLED_VERIFY,
     ),
     Hook(
         target="sglang.srt.managers.scheduler.Scheduler._handle_generate_request",
@@ -72,20 +76,23 @@ SAMPLING_HOOKS = (
         reason="SGLang refuses min_p under speculation",
         flag="ECHODRAFT_SAMPLING",
         retired_by="a portable verify for sampled requests",
+        patch=patches.SAMPLED_VERIFY,
     ),
     Hook(
         target="sglang.srt.sampling.sampling_params_pool._any_row_with_seed",
         replacement=f"{_OURS}.sampling:any_row_with_seed",
         reason="SGLang ignores requests' seeds under speculation",
         flag="ECHODRAFT_SAMPLING",
-        retired_by="verify draws that are keyed by seed and position",
+        retired_by="a portable verify for sampled requests",
+        patch=patches.SAMPLED_VERIFY,
     ),
     Hook(
         target="sglang.srt.layers.sampler.Sampler.forward",
         replacement=f"{_OURS}.sampling:sample_after_prefill",
         reason="a seeded token must be the same whether a prefill or a verify step draws it",
         flag="ECHODRAFT_SAMPLING",
-        retired_by="verify draws that are keyed by seed and position",
+        retired_by="a portable verify for sampled requests",
+        patch=patches.SAMPLED_VERIFY,
     ),
 )
 

@@ -11,12 +11,17 @@ from sglang.srt.sampling.verify_accept import TreeAccept
 from sglang.srt.speculative import eagle_utils
 
 from echodraft.flags import read_flags
+from echodraft.plugin.patches import SAMPLED_VERIFY
 from echodraft.verify.batched import NO_NODE, accept, draw, parents_from_links
 from echodraft.verify.sampling import seeded_noise, truncate
 
 
 def engine_samples_drafts() -> bool:
     """Whether SGLang has its own lossless verify for sampled requests on this device."""
+    return SAMPLED_VERIFY.is_applied() or has_sampling_kernel()
+
+
+def has_sampling_kernel() -> bool:
     verifies_greedily = eagle_utils._verify_uses_greedy(
         is_all_greedy=False,
         is_cpu=eagle_utils._is_cpu,

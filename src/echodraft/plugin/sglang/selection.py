@@ -39,9 +39,9 @@ def _prepare_ngram() -> type | None:
 
         import_tree_reconstruction()
         hooks.install_now(hooks.ASCEND_HOOKS)
-    from echodraft.plugin.sglang.sampling import describe_sampling, engine_samples_drafts
+    from echodraft.plugin.sglang.sampling import describe_sampling, has_sampling_kernel
 
-    if flags.sampling and not engine_samples_drafts():
+    if flags.sampling and not has_sampling_kernel():
         hooks.install_now(hooks.SAMPLING_HOOKS)
     if flags.drafter:
         hooks.install_now(hooks.WORKER_HOOKS)

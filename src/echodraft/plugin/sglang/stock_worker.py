@@ -11,6 +11,7 @@ from echodraft.drafting.layout import longest_branches
 from echodraft.platforms.ascend.kv_move import UnknownLayoutError, check_layout
 from echodraft.platforms.ascend.tree import compile_reconstruction
 from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.patches import TRUE_CHAINS
 
 
 class StockChainWorker(ngram_worker.NGRAMWorker):
@@ -18,8 +19,10 @@ class StockChainWorker(ngram_worker.NGRAMWorker):
 
     def alloc_memory_pool(self, **kwargs: Any) -> None:
         super().alloc_memory_pool(**kwargs)
+        self._engine_drafts_chains = TRUE_CHAINS.is_applied()  # and then moves no KV
         try:
-            check_layout(self.token_to_kv_pool_allocator.get_kvcache())
+            if not self._engine_drafts_chains:
+                check_layout(self.token_to_kv_pool_allocator.get_kvcache())
         except UnknownLayoutError as error:
             raise StartupError(
                 f"SGLang's own drafter moves KV after each step, and here it cannot: {error}. "
@@ -31,6 +34,8 @@ class StockChainWorker(ngram_worker.NGRAMWorker):
 
     def _prepare_draft_tokens(self, batch: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         tokens, mask = super()._prepare_draft_tokens(batch)
+        if self._engine_drafts_chains:
+            return tokens, mask
         width = self.draft_token_num
         chains = longest_branches(
             tokens.reshape(-1, width),

@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from sglang.kernels.ops.speculative.cache_locs import assign_extend_cache_locs_func
 from sglang.srt.model_executor.forward_mode import ForwardMode
-from sglang.srt.runtime_context import attention_backends, get_model, get_parallel, get_serving, get_spec
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_model,
+    get_parallel,
+    get_serving,
+    get_spec,
+)
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 

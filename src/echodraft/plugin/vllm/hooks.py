@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from echodraft.plugin import patches
 from echodraft.plugin.hooks import Hook, install, resolve
 
 _OURS = "echodraft.plugin.vllm"
@@ -18,6 +19,7 @@ ENGINE_HOOKS = (
         reason="a request's cache_salt does not reach the worker",
         flag="ECHODRAFT",
         retired_by="cache_salt as a field of NewRequestData",
+        patch=patches.CACHE_SALT,
     ),
     Hook(
         target="vllm.config.vllm.VllmConfig.get_decode_cudagraph_query_lens",
@@ -50,6 +52,7 @@ METRICS_HOOKS = (
         reason="padding counts as drafted unless it is -1, which the embedding cannot take",
         flag="ECHODRAFT",
         retired_by="num_valid_draft_tokens from the speculator",
+        patch=patches.DRAFT_COUNTS,
     ),
 )
 TRIM_HOOKS = (
@@ -58,14 +61,14 @@ TRIM_HOOKS = (
         replacement=f"{_OURS}.runner:take_draft_token_ids",
         reason="the scheduler is told that every draft has the full length",
         flag="ECHODRAFT_TRIM",
-        retired_by="num_valid_draft_tokens from the speculator",
+        retired_by="letting a speculator set each step's draft lengths",
     ),
     Hook(
         target=f"{_RUNNER}.execute_model",
         replacement=f"{_OURS}.runner:execute_model",
         reason="the async scheduler books the full length before a draft exists",
         flag="ECHODRAFT_TRIM",
-        retired_by="num_valid_draft_tokens from the speculator",
+        retired_by="letting a speculator set each step's draft lengths",
     ),
 )
 

@@ -36,10 +36,10 @@ _LOG_SECONDS = 30
 _WARM_UP_ID = re.compile(r"_\w*warmup")
 
 
-def _choose_backend(asked: str | None, device: torch.device) -> str:
+def choose_backend(asked: str | None, device_type: str) -> str:
     if asked == "triton" and not HAS_TRITON:
         raise StartupError("vLLM found no working Triton here: set ECHODRAFT_BACKEND=host")
-    return asked or ("triton" if HAS_TRITON and device.type == "cuda" else "host")
+    return asked or ("triton" if HAS_TRITON and device_type == "cuda" else "host")
 
 
 class EchodraftSpeculator(BaseSpeculator):
@@ -59,7 +59,7 @@ class EchodraftSpeculator(BaseSpeculator):
         self._flags = flags
         self._req_states = req_states
         self._depth = vllm_config.speculative_config.num_speculative_tokens
-        backend = _choose_backend(flags.backend, device)
+        backend = choose_backend(flags.backend, device.type)
         waiting_is_free = backend == "host" or device.type == "cpu"
         self.trimming = choose_trimming(vllm_config, flags.trim, waiting_is_free)
         self.enable_adaptive_verification = self.trimming is Trimming.ADAPTIVE
@@ -74,7 +74,9 @@ class EchodraftSpeculator(BaseSpeculator):
         )
         source = TritonSource if backend == "triton" else HostSource
         history = req_states.all_token_ids.gpu, req_states.total_len.gpu
-        preload = shared_preload(flags, partial(tokenizer_of, vllm_config.model_config), get_tp_group())
+        preload = shared_preload(
+            flags, partial(tokenizer_of, vllm_config.model_config), get_tp_group()
+        )
         self._source = source(config, *history, preload)
         self._shape = (req_states.max_num_reqs, self._depth)
         self.num_valid_draft_tokens = torch.zeros(self._shape[0], dtype=torch.int32, device=device)

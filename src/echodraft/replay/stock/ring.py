@@ -21,6 +21,8 @@ def bucket(tokens: Ints, end: int, order: int, buckets: int) -> int:
 def match_length(ring: Ints, position: int, tokens: Ints, end: int, limit: int) -> int:
     """How many tokens before `position` equal those before `end`, up to `limit`."""
     length = 0
-    while length < limit and ring[position - 1 - length & len(ring) - 1] == tokens[end - 1 - length]:
+    while (
+        length < limit and ring[position - 1 - length & len(ring) - 1] == tokens[end - 1 - length]
+    ):
         length += 1
     return length

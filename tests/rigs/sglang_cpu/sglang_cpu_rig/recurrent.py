@@ -32,4 +32,6 @@ def _with_boolean_mask(access, index):
 
 
 InterpreterBuilder.create_masked_load = _with_boolean_mask(InterpreterBuilder.create_masked_load, 1)
-InterpreterBuilder.create_masked_store = _with_boolean_mask(InterpreterBuilder.create_masked_store, 2)
+InterpreterBuilder.create_masked_store = _with_boolean_mask(
+    InterpreterBuilder.create_masked_store, 2
+)

@@ -1,0 +1,50 @@
+"""`make demo`: `echodraft ab` on a real engine and a small model, on this machine's CPU.
+
+python -m examples.demo sglang | sglang-npu | vllm
+"""
+
+import shlex
+import sys
+
+from examples.workloads import requests, run_ab
+from tests.rigs import sglang, vllm
+from tests.rigs.server import engine_environment
+
+NGRAM = shlex.join(sglang.NGRAM)
+SHORT = [*requests("code edit"), *requests("prose"), *requests("mixed batch")]
+
+
+def on_sglang():
+    print("SGLang on one CPU thread, with SmolLM2-135M-Instruct in float32. About 10 minutes.")
+    flags = "no speculation:", f"stock NGRAM: ECHODRAFT=0 {NGRAM}", f"echodraft: {NGRAM}"
+    bodies = SHORT + requests("long copy", repeats=1)  # its prefill is slow on a CPU
+    return bodies, flags, ["--together"], *sglang.SGLang.launch("--sleep-on-idle")
+
+
+def on_sglang_npu():
+    print("SGLang's NPU code on the pretend Ascend. The times are a CPU's, not an NPU's.")
+    flags = "no speculation:", f"stock drafter: ECHODRAFT_DRAFTER=0 {NGRAM}", f"echodraft: {NGRAM}"
+    return SHORT, flags, ["--repeats", 1], *sglang.SGLangOnAscend.launch()
+
+
+def on_vllm():
+    print("vLLM on the CPU rig. Triton is interpreted, so go by the counts and not by the times.")
+
+    def speculate(method, **options):
+        return shlex.join(vllm.speculate(method, num_speculative_tokens=8, **options))
+
+    flags = (
+        "no speculation:",
+        f"ngram_gpu: {speculate('ngram_gpu', prompt_lookup_min=2, prompt_lookup_max=5)}",
+        f"suffix: {speculate('suffix')}",
+        f"echodraft: ECHODRAFT_BACKEND=triton ECHODRAFT_TOKEN_COST=0.1 {speculate('echodraft')}",
+    )
+    bodies = [*requests("code edit"), *requests("prose"), *requests("list")]
+    return bodies, flags, ["--repeats", 1, "--token-cost", 0.1], *vllm.VLLM.launch()
+
+
+if __name__ == "__main__":
+    demos = {"sglang": on_sglang, "sglang-npu": on_sglang_npu, "vllm": on_vllm}
+    *arguments, env = demos[sys.argv[1]]()
+    sys.stdout.flush()
+    sys.exit(run_ab(*arguments, engine_environment(env)))

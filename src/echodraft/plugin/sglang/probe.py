@@ -1,0 +1,32 @@
+"""SGLang's start-up with NGRAM, as far as it goes without a model."""
+
+from sglang.srt.plugins import load_plugins
+
+from echodraft.flags import read_flags
+from echodraft.plugin.hooks import CHECKS, StartupError
+
+
+def find_device() -> str:
+    load_plugins()
+    from sglang.srt.utils import get_device
+
+    return str(get_device())
+
+
+def start_up(device: str) -> str | None:
+    """Returns the backend that would draft."""
+    from sglang.srt.runtime_context import get_context
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    from echodraft.plugin.sglang.arguments import check_backend
+
+    flags = read_flags()
+    for check in CHECKS:
+        check()
+    if device == "npu" and not flags.npu:
+        raise StartupError("SGLang refuses NGRAM on an NPU. Unset ECHODRAFT_NPU=0.")
+    if flags.drafter:
+        check_backend(flags)
+    with get_context().override_server_args(speculative_algorithm="NGRAM", device=device) as args:
+        SpeculativeAlgorithm.NGRAM.create_worker(args)
+    return "host" if flags.drafter else None

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from typer.testing import CliRunner
+
+from echodraft.cli import app
+from tests.texts import WORDS
+
+
+@pytest.fixture(autouse=True)
+def _small_memory(monkeypatch):
+    for name in os.environ:
+        if name.startswith("ECHODRAFT"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("ECHODRAFT_MEMORY_MB", "1")
+
+
+@pytest.fixture
+def invoke():
+    return lambda *arguments: CliRunner().invoke(app, [*map(str, arguments)])
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    """One token a word. The truncation is there to be ignored."""
+    vocab = {word: index for index, word in enumerate(["?", *WORDS.split()])}
+    words = Tokenizer(models.WordLevel(vocab, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    words.enable_truncation(4)
+    words.save(str(tmp_path / "tokenizer.json"))
+    return tmp_path / "tokenizer.json"

@@ -1,0 +1,105 @@
+"""The operators' commands, on real SGLang."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from echodraft.plugin.metrics import Counts
+from echodraft.replay.simulate import replay
+from echodraft.replay.stock.sglang import SglangNgram
+from tests.plugin.sglang.prompts import EDIT, PROSE, STEADY, TOKENS, drafted, reference
+from tests.rigs.commands import build_memory, echodraft, hook_states, write_lines
+from tests.rigs.sglang import ASCEND_ENV, CPU_ENV, NGRAM, SGLang
+from tests.texts import turns
+
+
+def ab(tmp_path, records, *arguments, env=None):
+    done = echodraft(
+        "ab", write_lines(tmp_path / "requests", records), "--json", *arguments, env=env
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout)["groups"]
+
+
+def test_ab_on_running_servers(plain, server, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Name a colour."}], "group": "chat"}
+    records = [{"prompt": EDIT, "group": "edit", "repeats": 1}, chat | {"max_tokens": 12}]
+    urls = "--url", plain.url, "--url", server.url
+    groups = ab(tmp_path, records, *urls, "--repeats", 2, "--max-tokens", TOKENS)
+    base, ours = groups["edit"].values()
+    assert base["work"] == {"steps": TOKENS - 1, "verified": 0, "accepted": 0}
+    assert ours["work"]["steps"] + ours["work"]["accepted"] == TOKENS - 1
+    assert ours["tokens_per_step"]["ratio"]["median"] > 2
+    # Its second repeat is not drafted from its first.
+    assert groups["chat"][server.url]["tokens_per_step"]["max"] < 2
+
+
+@pytest.mark.slow
+def test_ab_launches_servers_and_a_warm_start_survives_their_flush(plain, encode, tmp_path):
+    file = build_memory(tmp_path, encode(PROSE), reference(plain)[1])
+    command, rig = SGLang.launch(*NGRAM)
+    flags = "-f", "cold:", "-f", f"warm: ECHODRAFT_MEMORY_FILE={shlex.quote(str(file))}"
+    records = [{"prompt": PROSE, "max_tokens": TOKENS}]
+    groups = ab(tmp_path, records, *flags, "--repeats", 2, "--", *command, env=rig | STEADY)
+    cold, warm = (results["tokens_per_step"] for results in groups["requests"].values())
+    assert cold["max"] < 1.5 < 3 < warm["min"]
+
+
+def test_the_metrics_count_what_was_verified(server):
+    def metrics():
+        found = re.findall(r"^sglang:echodraft_(\w+)\S* (\S+)$", server.call("/metrics"), re.M)
+        return {name: float(value) for name, value in found}
+
+    server.generate(PROSE, 2)
+    server.flush()
+    before, logged = metrics(), len(server.log)
+    with server.recording() as steps:
+        answers = server.generate([EDIT, PROSE], TOKENS)
+        server.flush()
+    after = metrics()
+    counts = [after[f"{name}_total"] - before[f"{name}_total"] for name in Counts._fields]
+    drafts = [draft for step in steps for draft in step["drafts"]]
+    accepted = sum(answer["meta_info"]["spec_num_correct_drafts"] for answer in answers)
+    assert counts == [len(drafts), drafts.count([]), len(drafted(steps)), accepted]
+    assert min(counts) > 0
+    assert after["token_cost"] == pytest.approx(0.1)
+    pattern = r"(\d+) steps, (\d+) with no draft, (\d+) draft .*, (\d+) accepted.*cost 0.100"
+    lines = re.findall(pattern, server.log[logged:])
+    assert [sum(map(int, column)) for column in zip(*lines, strict=True)] == counts
+
+
+def test_doctor():
+    engine, states = hook_states(CPU_ENV | {"ECHODRAFT_SAMPLING": "0"})
+    assert (engine["name"], engine["supported"], engine["device"]) == ("sglang", True, "cpu")
+    assert states["create_worker"] == states["NgramCorpus"] == "active"
+    assert states["accept_draft_tree"] == "off"
+    assert states["move_kv_cache"] == "not needed"
+
+
+@pytest.mark.slow
+def test_doctor_on_ascend():
+    engine, states = hook_states(ASCEND_ENV)
+    assert engine["device"] == "npu"
+    assert states["move_kv_cache"] == states["_handle_ngram"] == "active"
+
+
+@pytest.mark.slow
+def test_doctor_finds_a_hook_that_did_not_take():
+    done = echodraft("doctor", env=CPU_ENV | {"RIG_FEATURES": "lost_hook"})
+    assert done.returncode == 1
+    assert "failed" in done.stdout
+    assert re.search(r"Problem: .*create_worker.*Set ECHODRAFT=0", done.stdout)
+
+
+@pytest.mark.slow
+def test_replays_model_of_the_stock_drafter_takes_the_real_ones_steps(monkeypatch):
+    from benchmarks.peers import RealSglangNgram
+
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # for its compiler
+    real, model = (replay(drafter(8), turns(60)) for drafter in (RealSglangNgram, SglangNgram))
+    assert real.tokens_per_step > 1.5
+    assert model.steps == pytest.approx(real.steps, rel=0.01)

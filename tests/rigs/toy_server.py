@@ -1,0 +1,70 @@
+"""A launch command that misbehaves on request, for the tests of `ab`'s own process handling.
+
+It counts aloud over OpenAI's completions route, and has a worker that is hard to stop. `TOY` picks
+a fault. Its requests and the ids of its processes go into the folder `TOY_NOTES`.
+"""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+FAULT = os.environ.get("TOY")
+
+
+def note(name, value):
+    with open(f"{os.environ['TOY_NOTES']}/{name}", "a") as file:
+        file.write(json.dumps(value) + "\n")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def _reply(self, status, text=""):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        self._reply(200, json.dumps({"data": [{"id": "toy", "owned_by": "toy"}]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        note("requests", body)
+        is_warm_up = "Monday" in str(body.get("prompt"))
+        if FAULT == "refuses" and not is_warm_up:
+            self._reply(400, "the prompt is too long")
+            return
+        self._reply(200)
+        for token in range(body["max_tokens"]):
+            if FAULT == "hangs":
+                threading.Event().wait()
+            if FAULT == "dies" and not is_warm_up and token == 2:
+                os._exit(1)
+            token += 100 * (FAULT == "differs" and token >= 3)
+            self._send({"choices": [{"text": f" {token}", "token_ids": [token]}]})
+        self._send({"choices": [], "usage": {"completion_tokens": body["max_tokens"]}})
+
+    def _send(self, event):
+        self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--host")
+    parser.add_argument("--port", type=int)
+    args = parser.parse_args()
+    if FAULT == "exits":
+        sys.exit("out of memory")
+    if (worker := os.fork()) == 0:
+        if FAULT == "dies":
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        else:
+            os.setsid()
+        time.sleep(120)
+        os._exit(0)
+    note("processes", os.getpid())
+    note("processes", worker)
+    ThreadingHTTPServer((args.host, args.port), Handler).serve_forever()
