@@ -3,9 +3,9 @@
     python benchmarks/fit_prior.py TRACE... [--out FILE]
 
 Each trace is replayed in the states that a server goes through: an empty memory, a memory full of
-other traffic, a scope for each conversation, and no memory. Every ballot that the drafter learns
-from is recorded, and the network is fitted to them in floating point and then rounded. No feature
-holds a token id, so the prior serves any tokenizer.
+other traffic, a scope for each conversation, no memory, and prompts that end in the middle of a
+text. Every ballot that the drafter learns from is recorded, and the network is fitted to them in
+floating point and then rounded. No feature holds a token id, so the prior serves any tokenizer.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.simd import load_token
 from echodraft.drafting.host.votes import gather_votes, lanes_for
 from echodraft.drafting.prior import PRIOR_PATH
+from echodraft.logs.turns import Turn
 from echodraft.replay.simulate import replay
 
 DRAFT_TOKENS = 16
@@ -58,10 +59,10 @@ def record_ballots(state, slot, address, count, out):
 class Recorder:
     """A drafter for `replay` that keeps the ballots that it sees."""
 
-    def __init__(self, prior, memory_mb=64, token_cost=0.02, private=False):
+    def __init__(self, prior, memory_mb=64, token_cost=0.02, private=False, resumes=False):
         config = DraftConfig(max_draft_tokens=DRAFT_TOKENS, shape="tree", memory_mb=memory_mb)
         self.backend = HostBackend(config, prior=prior)
-        self.token_cost, self.private = token_cost, private
+        self.token_cost, self.private, self.resumes = token_cost, private, resumes
         self.scope, self.opening = 0, []
         self.buffer = np.empty(DRAFT_TOKENS * (HEADER + 2 * m.MAX_VOTES), np.int16)
         self.ballots, self.sizes = [], []
@@ -73,6 +74,10 @@ class Recorder:
         self.backend.start(request_id, prompt, str(self.scope))
 
     def extend(self, request_id, token_ids):
+        if self.resumes and not self.proposed:  # then the first draft comes before any output
+            self.backend.finish(request_id)
+            self.backend.start(request_id, self.opening + token_ids, str(self.scope))
+            return
         self.backend.extend(request_id, token_ids)
         if self.proposed:
             slot = self.backend._slot(request_id)
@@ -89,6 +94,14 @@ class Recorder:
         self.backend.finish(request_id)
 
 
+def resumed(turns, seed=0):
+    """Short requests that take up an answer at a random token, as a retracted request does."""
+    random = np.random.default_rng(seed)
+    for prompt, output, _ in turns:
+        cut = random.integers(len(output))
+        yield Turn(np.append(prompt, np.int32(output[:cut])), output[cut : cut + 32])
+
+
 def collect(traces, prior):
     """All ballots in one array, and where each starts."""
     everything = [turn for turns in traces for turn in turns]
@@ -96,6 +109,8 @@ def collect(traces, prior):
     runs.append((Recorder(prior, token_cost=0.2), everything))
     runs.append((Recorder(prior, private=True), [t for turns in traces for t in turns[:120]]))
     runs.append((Recorder(prior, memory_mb=0), everything[::6]))
+    runs.append((Recorder(prior, private=True), resumed(everything)))
+    runs.append((Recorder(prior, private=True, resumes=True), resumed(everything, seed=1)))
     for recorder, turns in runs:
         replay(recorder, turns)
     sizes = np.concatenate([size for recorder, _ in runs for size in recorder.sizes])

@@ -103,7 +103,7 @@ def _outputs(record: dict[str, Any]) -> list[Any]:
         return [_answer(choice) for choice in choices]
     if key != "response":
         return [record[key]]
-    response = _unwrap(record[key]) if "request" in record else record[key]
+    response = _unwrap(record[key]) if record.keys() & {"request", "body"} else record[key]
     if not isinstance(response, dict):
         return [response]
     if any(key in response for key in OUTPUT_KEYS):

@@ -104,7 +104,7 @@ def test_disaggregated_decode_drafts_from_a_prompt_that_it_never_prefilled(encod
         *("--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"),
         *("--disaggregation-decode-retraction-backup", "cpu_tensor"),
     )
-    fields = {"bootstrap_room": 1}
+    fields = {"bootstrap_room": 1, "rid": "same"}  # the fake's first token is a hash of the id
     with SGLang(*SHARED, *arguments, features=("no_prefill_server",)) as server:
         expected = server.generate(EDIT, TOKENS, {"ignore_eos": True}, **fields)["output_ids"]
     features = "no_prefill_server", "overlap"

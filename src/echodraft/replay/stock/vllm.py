@@ -67,7 +67,7 @@ class VllmNgram(StockDrafter):
     def draft(self, request_id: Hashable) -> Draft:
         _, tokens = self.match(self.history(request_id))
         # vLLM fills a short draft with the last token, and verifies that too.
-        padding = [int(self.history(request_id)[-1])] * (self.draft_tokens - len(tokens))
+        padding = self.history(request_id)[-1:].tolist() * (self.draft_tokens - len(tokens))
         return chain(tokens + padding)
 
     def match(self, history: Ints) -> tuple[int, list[int]]:
