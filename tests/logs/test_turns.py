@@ -113,6 +113,14 @@ def test_what_a_template_drops_is_put_back_and_noted(read):
     assert len(read.log.notes) == 2
 
 
+def test_an_unknown_role_is_noted(read):
+    assert (
+        len(read({"messages": [USER, {**ANSWER, "role": "agent"}, {**ANSWER, "role": " GPT"}]}))
+        == 1
+    )
+    assert "unknown role" in read.log.notes[0]
+
+
 def test_a_template_with_tools_gets_them_and_parsed_arguments(read):
     template = (
         "{{ tools[0].name if tools }};{% for m in messages %}{{ m.role }}:{{ m.content }}"

@@ -14,6 +14,7 @@ CHATML = (
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+_KNOWN_ROLES = ("system", "user", "assistant", "tool")
 _MARK = "echodraft_mark"
 
 
@@ -45,6 +46,8 @@ class ChatFormat:
         for index, message in enumerate(chat.messages):
             if message.has_media:
                 self._note("Images and other media were left out.")
+            if message.role not in _KNOWN_ROLES:
+                self._note("Messages of an unknown role were counted as prompt, not as output.")
             if index >= chat.first_generated and message.role == "assistant":
                 prompt, output = self._split(history, self._fields(message, True), chat.tools)
                 # Most of a long conversation has been tokenised for the turn before.

@@ -40,7 +40,8 @@ def openai_form(message: Any) -> dict[str, Any]:
         raise ValueError('a message has no "role"')
     if "value" in message:
         fields.setdefault("content", message["value"])
-    return fields | {"role": _ROLES.get(role.lower(), role.lower())}
+    role = role.strip().lower()
+    return fields | {"role": _ROLES.get(role, role)}
 
 
 def read_messages(messages: Any) -> list[Message]:
@@ -68,6 +69,8 @@ def read_message(message: Any) -> Message:
 
 def _tool_call(call: Any) -> ToolCall:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
+    if not isinstance(name, str):
+        raise TypeError
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     return ToolCall(call.get("id"), name, arguments)

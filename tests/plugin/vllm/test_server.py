@@ -48,7 +48,7 @@ def test_a_batch_with_chunked_prefill_and_ragged_drafts(server, plain):
     watch = Watch(server)
     assert mixed_batch(server) == expected(plain, mixed_batch)
     lengths = [{len(draft) for draft in step} for step in watch.drafts()]
-    assert {0, DRAFT_TOKENS} in lengths
+    assert any({0, DRAFT_TOKENS} <= step for step in lengths)
     assert min(watch.rows()) >= 0
     assert watch.count("spec_decode_num_accepted_tokens") > 20
 

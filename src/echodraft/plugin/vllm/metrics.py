@@ -28,7 +28,7 @@ def _counts(scheduler_stats: Any, iteration_stats: Any) -> Counts:
 
 def _is_ours(stat_logger: Any) -> bool:
     speculation = stat_logger.vllm_config.speculative_config
-    return speculation is not None and speculation.method == METHOD
+    return speculation is not None and speculation.custom_method == METHOD
 
 
 def record_in_prometheus(
