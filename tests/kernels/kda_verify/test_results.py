@@ -1,0 +1,78 @@
+"""The kernel against its reference, in Triton's interpreter or on a GPU."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import kda_verify as benchmark
+from echodraft.kernels.kda_verify import kda_target_verify
+from tests.rigs import kda, recording
+
+DEVICE = "cuda" if os.environ["TRITON_INTERPRET"] == "0" else "cpu"
+
+
+def by_cost(case):
+    """The interpreter is slow, and `make check-kernels` runs every case on Ascend's lowered code.
+
+    So `make test` interprets each mode at each tile and width once, and the edges in one mode.
+    """
+    diagonal = (case.tile, case.steps) in ((32, 16), (64, 8), (128, 3))
+    quick = diagonal if case in kda.GRID else case.gates == "parallel"
+    return pytest.param(case, marks=() if quick else pytest.mark.slow, id=str(case))
+
+
+# numpy warns where exp overflows to the infinity that a sigmoid expects.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+
+
+@pytest.mark.parametrize("case", [by_cost(case) for case in kda.GRID + kda.EDGES])
+def test_the_output_and_every_snapshot(case):
+    kda.check(case, DEVICE)
+
+
+def test_a_nan_does_not_reach_earlier_positions():
+    call = kda.make_call(kda.Case(), DEVICE)
+    for name in "qkvab":
+        call[name][0, 2] = torch.nan
+    out = kda_target_verify(**call, precompute_raw_gates=True)
+    assert out[0, :3].isnan().flatten(1).any(1).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("mode", kda.MODES, ids=str)
+def test_one_launch_that_a_graph_can_replay_for_other_requests(mode):
+    case = replace(mode, key_size=16, value_size=16)
+    call, eager = kda.make_call(case, DEVICE), kda.make_call(case, DEVICE)
+    call["initial_state_indices"].fill_(-1)
+    with recording.capture(recording.Graph()) as graph:
+        out = kda_target_verify(**call, **case.options)
+    assert graph.names == ["kda_verify_kernel"]
+    assert not out.any()
+
+    call["initial_state_indices"].copy_(eager["initial_state_indices"])
+    graph.replay()
+    assert torch.equal(out, kda_target_verify(**eager, **case.options))
+    assert torch.equal(call["intermediate_states_buffer"], eager["intermediate_states_buffer"])
+
+
+def test_gates_need_no_leading_one_and_preactivated_ones_no_parameters():
+    call = kda.make_call(kda.Case("preactivated"), DEVICE)
+    bare = {"a": call["a"][0], "b": call["b"][0], "A_log": None, "dt_bias": None}
+    assert torch.equal(kda_target_verify(**call | bare), kda_target_verify(**call))
+
+
+def test_an_empty_batch_launches_nothing():
+    call = kda.make_call(kda.Case(), DEVICE)
+    with recording.capture(recording.Graph()) as graph:
+        out = kda_target_verify(**call | {name: call[name][:, :0] for name in "qkvab"})
+    assert (out.shape, graph.names) == ((1, 0, 2, 128), [])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICE != "cuda", reason="`make test-gpu` runs it")
+def test_the_benchmark_on_a_gpu(tmp_path):
+    path = tmp_path / "kda.json"
+    benchmark.main(["--device", "cuda", "--batches", "2", "--output", str(path)])
+    assert len(json.loads(path.read_text())["results"]) == 27
