@@ -8,6 +8,7 @@ def test_defaults():
     assert flags == Flags()
     assert (flags.enabled, flags.drafter, flags.trim) == (True, True, True)
     assert (flags.backend, flags.token_cost, flags.memory_mb) == (None, None, 64)
+    assert (flags.kda_parallel_gates, flags.kda_value_block_size) == (False, 0)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,8 @@ def test_values():
         ("ECHODRAFT_TOKEN_COST", "-1", "auto or a number"),
         ("ECHODRAFT_TOKEN_COST", "nan", "auto or a number"),
         ("ECHODRAFT_MEMORY_MB", "64MB", "a number"),
+        ("SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES", "2", "on/off"),
+        ("SGLANG_NPU_KDA_VERIFY_VALUE_BLOCK_SIZE", "16", "0, 32, 64 or 128"),
     ],
 )
 def test_a_bad_value_names_the_flag_and_what_it_takes(name, value, takes):

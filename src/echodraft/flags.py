@@ -15,6 +15,7 @@ _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _BACKENDS = {"auto": None, "host": "host", "triton": "triton"}
+_TILES = {str(size): size for size in (0, 32, 64, 128)}
 
 
 class FlagError(ValueError):
@@ -26,8 +27,8 @@ def _flag(name: str, default: object, parse: Callable[[str], object], takes: str
     return field(default=default, metadata={"name": name, "parse": parse, "takes": takes})
 
 
-def _switch(name: str) -> Any:
-    return _flag(name, True, _BOOLEANS.__getitem__, "1/0, true/false, yes/no or on/off")
+def _switch(name: str, default: bool = True) -> Any:
+    return _flag(name, default, _BOOLEANS.__getitem__, "1/0, true/false, yes/no or on/off")
 
 
 def _number(text: str, high: float) -> float:
@@ -58,6 +59,10 @@ class Flags:
         DraftConfig.memory_mb,
         lambda text: _number(text, MAX_MEMORY_MB),
         f"a number from 0 to {MAX_MEMORY_MB}",
+    )
+    kda_parallel_gates: bool = _switch("SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES", default=False)
+    kda_value_block_size: int = _flag(
+        "SGLANG_NPU_KDA_VERIFY_VALUE_BLOCK_SIZE", 0, _TILES.__getitem__, "0, 32, 64 or 128"
     )
 
 

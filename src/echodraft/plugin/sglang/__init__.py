@@ -7,6 +7,7 @@ from typing import Any
 from echodraft.flags import FlagError, Flags, read_flags
 from echodraft.plugin.hooks import StartupError, install
 from echodraft.plugin.sglang.hooks import ASCEND_LOAD_HOOKS, CREATE_WORKER, LOAD_HOOKS, apply_hook
+from echodraft.plugin.sglang.npu_kernels import install_on_npu, kda_hooks
 from echodraft.plugin.versions import check_engine_version
 
 
@@ -23,7 +24,14 @@ def register() -> None:
         check_engine_version("sglang")
         _extend_engine(flags)
     except StartupError as error:
+        if kda_hooks(flags):
+            raise SystemExit(str(error)) from None
         _refuse_ngram(error)
+        return
+    try:
+        install_on_npu(flags)
+    except StartupError as error:
+        raise SystemExit(str(error)) from None
 
 
 def _extend_engine(flags: Flags) -> None:

@@ -39,6 +39,45 @@ ASCEND_LOAD_HOOKS = (
     ),
 )
 
+# Applied as the plugin loads where SGLang finds an NPU, and active with or without NGRAM.
+LIBDEVICE_HOOKS = tuple(
+    Hook(
+        target=f"triton.compiler.code_generator.CodeGenerator.{method}",
+        replacement="echodraft.platforms.ascend.libdevice:resolve_function",
+        reason="on Ascend, Triton's generic libdevice functions return None",
+        flag="ECHODRAFT_NPU",
+        retired_by="a module map for libdevice in triton-ascend's backend",
+    )
+    for method in ("visit_Attribute", "visit_Name")
+)
+
+_KDA_BACKEND = "sglang.srt.hardware_backend.npu.attention.ascend_kda_backend"
+
+# Likewise, if their flag is set. With both flags, the second tuple serves alone.
+KDA_HOOKS = (
+    Hook(
+        target=f"{_KDA_BACKEND}.kda_target_verify",
+        replacement="echodraft.platforms.ascend.kda:verify",
+        reason="the vendor's KDA verify kernel has no choice of V tile",
+        flag="SGLANG_NPU_KDA_VERIFY_VALUE_BLOCK_SIZE",
+        retired_by="value_block_size in the vendor's kernel, passed by the backend",
+    ),
+)
+KDA_PARALLEL_GATE_HOOKS = tuple(
+    Hook(
+        target=f"{_KDA_BACKEND}.{target}",
+        replacement=f"echodraft.platforms.ascend.kda:{replacement}",
+        reason="the Ascend KDA backend activates a verify step's gates in launches of their own",
+        flag="SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES",
+        retired_by="precompute_raw_gates in the vendor's kernel, passed by the backend",
+    )
+    for target, replacement in (
+        ("AscendKDAAttnBackend._forward_target_verify", "mark_gates"),
+        ("fused_kda_gate", "defer_forget_gate"),
+        ("kda_target_verify", "verify_with_parallel_gates"),
+    )
+)
+
 # The rest are applied in the scheduler, when it makes the NGRAM worker.
 ASCEND_HOOKS = tuple(
     Hook(

@@ -5,7 +5,10 @@ import importlib.abc
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
-_OURS = {f"torch_npu.{name}" for name in ("npu", "operations", "redirect", "vendor_modules")}
+_OURS = {
+    f"torch_npu.{name}"
+    for name in ("kda_operations", "npu", "operations", "redirect", "vendor_modules")
+}
 # What SGLang calls while it sets up, with no effect on a result.
 _SET_UP = {
     "torchair.get_npu_backend": lambda **_: "eager",

@@ -1,0 +1,42 @@
+"""Compile calls of Triton's generic `libdevice` as calls of Ascend's.
+
+The generic functions are empty. A backend is meant to map their module to its own library, and
+Ascend's does not. Replacing each function where the compiler meets it does more than that map:
+it reaches `tl.extra.libdevice.f`, and a kernel fails only for a missing function that it uses.
+"""
+
+import ast
+import importlib
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from triton.language import constexpr
+
+_GENERIC = "triton.language.extra.libdevice"
+# triton-ascend renamed its folder after 3.2.0.
+_LIBRARIES = ("triton.language.extra.cann.libdevice", "triton.language.extra.ascend.libdevice")
+
+
+def resolve_function(original: Callable[[Any, ast.AST], Any], generator: Any, node: ast.AST) -> Any:
+    """Around the code generator's evaluation of a name or an attribute."""
+    value = original(generator, node)
+    function = value.value if isinstance(value, constexpr) else value
+    if not isinstance(function, FunctionType) or function.__module__ != _GENERIC:
+        return value
+    library, name = _library(), function.__name__
+    if not hasattr(library, name):
+        raise NotImplementedError(f"Ascend has no libdevice.{name}: {library.__name__} lacks it")
+    return getattr(library, name)
+
+
+def _library() -> ModuleType:
+    for name in _LIBRARIES:
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not name.startswith(str(error.name)):
+                raise
+    raise ModuleNotFoundError(
+        f"libdevice on an NPU needs triton-ascend, but there is no {' or '.join(_LIBRARIES)}"
+    )
