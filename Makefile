@@ -5,18 +5,21 @@ ENGINE ?= sglang
 
 VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
+LOCK := $(UV) pip compile -q --python $(PYTHON) --no-annotate --custom-compile-command "make lock" pyproject.toml
 DEV := $(VENVS)/dev/bin
 SGLANG := $(VENVS)/sglang/bin
 DEMO_ENV := $(VENVS)/$(ENGINE:-npu=)
 SGLANG_RIG := tests/rigs/sglang_cpu
 VLLM := $(VENVS)/vllm/bin
 VLLM_RIG := tests/rigs/vllm_cpu
+COMPILER_RIG := tests/rigs/ascend_compiler
 
 # Tests that import an engine run in that engine's environment, the rest in `dev`.
 SGLANG_TESTS := tests/plugin/sglang tests/verify
 ASCEND_TESTS := tests/platforms
 VLLM_TESTS := tests/plugin/vllm
 KERNEL_TESTS := tests/kernels
+GATE_TESTS := tests/gate
 # Besides the one that vLLM pins.
 OTHER_TRITONS := 3.6.0 3.7.0 3.9.0
 SELECT := -m "not slow"
@@ -25,21 +28,21 @@ SELECT := -m "not slow"
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-all test-fast test-sglang test-ascend benchmark lint format lock clean
-.PHONY: test-kernels test-vllm test-tritons test-gpu
+.PHONY: test-kernels test-vllm test-tritons test-gpu check-kernels
 
 help:  ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
 
 demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
 	$(DEMO_ENV)/bin/python -m examples.demo_$(subst -,_,$(ENGINE))
 
-test: test-fast test-sglang test-ascend test-kernels test-vllm  ## Lint, unit tests and the real engines
+test: test-fast test-sglang test-ascend test-kernels check-kernels test-vllm  ## Lint, unit tests and the real engines
 
 test-all: SELECT :=
 test-all: test test-tritons  ## The same, with the slow engine matrices
 
 test-fast: lint  ## Lint and the tests that need no engine
-	$(DEV)/pytest tests $(addprefix --ignore=,$(SGLANG_TESTS) $(ASCEND_TESTS) $(VLLM_TESTS) $(KERNEL_TESTS)) $(SELECT)
+	$(DEV)/pytest tests $(addprefix --ignore=,$(SGLANG_TESTS) $(ASCEND_TESTS) $(VLLM_TESTS) $(KERNEL_TESTS) $(GATE_TESTS)) $(SELECT)
 
 test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
 	$(SGLANG)/pytest $(SGLANG_TESTS) $(SELECT)
@@ -50,6 +53,10 @@ test-vllm: $(VENVS)/vllm/.ready  ## The tests on real vLLM
 test-kernels: $(VENVS)/vllm/.ready  ## The Triton kernels: interpreted, and compiled for four GPUs
 	$(VLLM)/pytest $(KERNEL_TESTS) $(SELECT)
 
+check-kernels: $(VENVS)/ascend/.ready $(VENVS)/sglang/.ready  ## Compile for Ascend and NVIDIA; print UB use
+	$(VENVS)/ascend/bin/pytest $(GATE_TESTS)/ascend
+	$(SGLANG)/pytest $(GATE_TESTS)/test_nvidia.py $(SELECT)
+
 test-tritons: $(VENVS)/vllm/.ready $(OTHER_TRITONS:%=$(VENVS)/triton-%)  ## The same on other Tritons
 	for version in $(OTHER_TRITONS); do \
 		PYTHONPATH=$(VENVS)/triton-$$version $(VLLM)/pytest $(KERNEL_TESTS) -m "not slow" \
@@ -57,7 +64,8 @@ test-tritons: $(VENVS)/vllm/.ready $(OTHER_TRITONS:%=$(VENVS)/triton-%)  ## The 
 	done
 
 test-gpu: $(VENVS)/vllm/.ready  ## The Triton kernels on this machine's GPU
-	TRITON_INTERPRET=0 $(VLLM)/pytest $(KERNEL_TESTS)/test_identity.py $(KERNEL_TESTS)/test_benchmark.py
+	TRITON_INTERPRET=0 $(VLLM)/pytest $(KERNEL_TESTS)/test_identity.py $(KERNEL_TESTS)/test_benchmark.py \
+		$(KERNEL_TESTS)/kda_verify
 
 test-ascend: $(VENVS)/sglang/.ready  ## The tests on real SGLang and the pretend Ascend
 	$(SGLANG)/pytest $(ASCEND_TESTS) $(SELECT)
@@ -79,9 +87,9 @@ format: $(VENVS)/dev/.ready  ## Format the code and apply ruff's fixes
 
 lock: $(UV)  ## Pin each environment anew from its requirements.in
 	for folder in tests $(SGLANG_RIG) $(VLLM_RIG); do \
-		$(UV) pip compile -q --python $(PYTHON) --no-annotate --custom-compile-command "make lock" \
-			pyproject.toml $$folder/requirements.in -o $$folder/requirements.txt || exit; \
+		$(LOCK) $$folder/requirements.in -o $$folder/requirements.txt || exit; \
 	done
+	$(LOCK) $(COMPILER_RIG)/requirements.in -o $(COMPILER_RIG)/requirements.txt --no-emit-package triton
 
 clean:  ## Remove the environments
 	rm -rf $(VENVS)
@@ -105,6 +113,9 @@ $(VENVS)/sglang/.ready: pyproject.toml $(SGLANG_RIG)/pyproject.toml $(SGLANG_RIG
 
 $(VENVS)/vllm/.ready: pyproject.toml $(VLLM_RIG)/pyproject.toml $(VLLM_RIG)/requirements.txt | $(UV)
 	$(call install,-r $(VLLM_RIG)/requirements.txt -e $(VLLM_RIG) vllm==0.35.0)
+
+$(VENVS)/ascend/.ready: pyproject.toml $(COMPILER_RIG)/requirements.txt | $(UV)
+	$(call install,-r $(COMPILER_RIG)/requirements.txt sglang==1.0.1)
 
 $(VENVS)/triton-%: | $(UV)
 	$(UV) pip install -q --python $(PYTHON) --no-deps --target $@ triton==$*
