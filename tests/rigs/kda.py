@@ -35,7 +35,6 @@ class Case:
     qkv_stride: int = 1
     gate_stride: int = 1
     transposed_states: bool = False
-    spare_steps: int = 0
     key_scale: float = 1.0
     gate_scale: float = 1.0
 
@@ -61,7 +60,7 @@ _WIDEST = {"tile": 128, "steps": 16}
 _EDGES = [
     {"key_size": 7, "value_size": 5, "gate_stride": 2},
     {"key_size": 100, "value_size": 150, "packed": False, "tile": 128, "steps": 5},
-    {"key_size": 16, "value_size": 33, "heads": (1, 2, 3, 6), "tile": 32, "spare_steps": 2},
+    {"key_size": 16, "value_size": 33, "heads": (1, 2, 3, 6), "tile": 32},
     {"key_size": 32, "heads": (1, 1, 1, 1), "index_dtype": torch.int64, "steps": 1},
     # Keys near the 1e-6 of the norm, and gates far beyond where exp overflows.
     {"key_scale": 1e-7, "gate_scale": 100.0, "dtype": torch.float32, **_WIDEST},
@@ -116,7 +115,7 @@ def make_call(case, device="cpu"):
     state = (heads, case.value_size, case.key_size)
     states = normal(max(SLOTS) + 1, *state)
     states[UNUSED_SLOT] = torch.nan
-    snapshots = states.new_full((max(ROWS) + 1, case.steps + case.spare_steps, *state), UNTOUCHED)
+    snapshots = states.new_full((max(ROWS) + 1, case.steps, *state), UNTOUCHED)
     return {
         "A_log": a_log,
         "dt_bias": dt_bias,
@@ -162,9 +161,8 @@ def check(case, device="cpu"):
     assert_close(snapshots, expected)
 
     assert not out[0].unflatten(0, (-1, case.steps))[PADDING].any()
-    written = torch.zeros(snapshots.shape[:2], dtype=torch.bool, device=device)
-    written[[ROWS[request] for request in SNAPSHOTTED], : case.steps] = True
-    assert (snapshots[~written] == UNTOUCHED).all()
+    for row in set(range(len(snapshots))) - {ROWS[request] for request in SNAPSHOTTED}:
+        assert (snapshots[row] == UNTOUCHED).all()
     for name, tensor in call.items():
         if torch.is_tensor(tensor):
             torch.testing.assert_close(tensor, original[name], rtol=0, atol=0, equal_nan=True)

@@ -24,7 +24,7 @@ REFUSALS = {
     "32, 64 or 128, got 64.0": {"value_block_size": 64.0},
     "positive integer, got 0": {"cache_steps": 0},
     "12 tokens are not whole drafts": {"cache_steps": 5},
-    "room for 3 positions": {"cache_steps": 4},
+    f"{SNAPSHOTS} must have shape [rows, 2, 4, 4, 8]": {"cache_steps": 2},
     "q must have shape [1, tokens, Hq, K], got [12, 2, 8]": {"q": torch.zeros(12, 2, 8)},
     "k must have shape [1, 12, Hk, 8]": {"k": torch.zeros(1, 12, 2, 9)},
     "v must have shape [1, 12, Hv, V]": {"v": torch.zeros(1, 9, 4, 4)},
@@ -38,7 +38,7 @@ REFUSALS = {
     "dt_bias must have shape [16]": {"dt_bias": torch.zeros(8)},
     f"{STATES} must have shape [slots, 4, 4, 8]": {STATES: torch.zeros(4, 4, 8, 4)},
     f"{STATES} must be contiguous along K or V": {STATES: torch.zeros(4, 4, 4, 16)[..., ::2]},
-    f"{SNAPSHOTS} must have shape [rows, T, 4, 4, 8]": {SNAPSHOTS: torch.zeros(4, 4, 4, 8)},
+    f"{SNAPSHOTS} must have shape [rows, 3, 4, 4, 8]": {SNAPSHOTS: torch.zeros(4, 4, 4, 8)},
     f"{SLOTS} must be torch.int32 or torch.int64": {SLOTS: torch.zeros(4)},
     f"{ROWS} has 3 entries for 4 requests": {ROWS: torch.arange(3)},
 }

@@ -63,16 +63,11 @@ def check_states(
     state = (*v.shape[2:], q.shape[3])
     for name, pool, leading in (
         ("initial_state_source", states, ("slots",)),
-        ("intermediate_states_buffer", snapshots, ("rows", "T")),
+        ("intermediate_states_buffer", snapshots, ("rows", steps)),
     ):
         _check(name, pool, q.device, (*leading, *state))
         if 1 not in pool.stride()[-2:]:
             raise ValueError(f"{name} must be contiguous along K or V, got strides {pool.stride()}")
-    if snapshots.shape[1] < steps:
-        raise ValueError(
-            f"intermediate_states_buffer has room for {snapshots.shape[1]} positions, "
-            f"but cache_steps is {steps}"
-        )
     batch = q.shape[1] // steps
     for name, indices in ("initial_state_indices", slots), ("intermediate_state_indices", rows):
         _check(name, indices, q.device, ("B",), _INDICES)

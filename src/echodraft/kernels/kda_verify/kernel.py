@@ -13,7 +13,7 @@ def _unit(x):
     return x / (tl.sqrt(tl.sum(x * x, 0)) + 1e-6)
 
 
-# The draft width changes from step to step, and a new one must not wait for the compiler.
+# Draft widths share a binary, so that a new one seldom waits for the compiler.
 @triton.jit(do_not_specialize=["steps"])
 def kda_verify_kernel(
     q, q_token, q_head, q_dim: tl.constexpr,

@@ -49,7 +49,7 @@ def kda_target_verify(
         initial_state_source: [slots, Hv, V, K]. It is only read.
         initial_state_indices: [at least B]: each request's slot. A negative one marks padding,
             whose inputs are not read, whose output is zero and which writes no snapshot.
-        intermediate_states_buffer: [rows, at least T, Hv, V, K]. Gets the snapshots.
+        intermediate_states_buffer: [rows, T, Hv, V, K]. Gets the snapshots.
         intermediate_state_indices: [at least B]: each request's row, or -1 for no snapshots.
         cache_steps: T.
         gates_are_preactivated: Whether `a` is already the log of the decay and `b` is beta.
