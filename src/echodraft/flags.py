@@ -16,6 +16,7 @@ _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _BACKENDS = {"auto": None, "host": "host", "triton": "triton"}
+_TILES = {str(size): size for size in (0, 32, 64, 128)}
 
 
 class FlagError(ValueError):
@@ -27,8 +28,8 @@ def _flag(name: str, default: object, parse: Callable[[str], object], takes: str
     return field(default=default, metadata={"name": name, "parse": parse, "takes": takes})
 
 
-def _switch(name: str) -> Any:
-    return _flag(name, True, _BOOLEANS.__getitem__, "1/0, true/false, yes/no or on/off")
+def _switch(name: str, default: bool = True) -> Any:
+    return _flag(name, default, _BOOLEANS.__getitem__, "1/0, true/false, yes/no or on/off")
 
 
 def _number(text: str, high: float) -> float:
@@ -62,6 +63,10 @@ class Flags:
     )
     memory_file: Path | None = _flag(
         "ECHODRAFT_MEMORY_FILE", None, lambda text: Path(os.path.expanduser(text)), "a path"
+    )
+    kda_parallel_gates: bool = _switch("SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES", default=False)
+    kda_value_block_size: int = _flag(
+        "SGLANG_NPU_KDA_VERIFY_VALUE_BLOCK_SIZE", 0, _TILES.__getitem__, "0, 32, 64 or 128"
     )
 
 
