@@ -101,6 +101,7 @@ class TestRegeneration:
 
     def edit_next_release(self, old, new):
         path = self.next_release / self.CHANGED
+        assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new, 1))
 
     @staticmethod
