@@ -20,6 +20,10 @@ ASCEND_TESTS := tests/platforms
 VLLM_TESTS := tests/plugin/vllm
 KERNEL_TESTS := tests/kernels
 GATE_TESTS := tests/gate
+RELEASE_TESTS := tests/release
+INSTALL_TESTS := $(RELEASE_TESTS)/test_install.py $(RELEASE_TESTS)/test_previous.py
+NEED_MORE := $(SGLANG_TESTS) $(ASCEND_TESTS) $(VLLM_TESTS) $(KERNEL_TESTS) $(GATE_TESTS) $(RELEASE_TESTS)
+ENGINE_ENVS := $(VENVS)/dev/.ready $(VENVS)/sglang/.ready $(VENVS)/vllm/.ready
 # Besides the one that vLLM pins.
 OTHER_TRITONS := 3.6.0 3.7.0 3.9.0
 SELECT := -m "not slow"
@@ -28,7 +32,7 @@ SELECT := -m "not slow"
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-all test-fast test-sglang test-ascend benchmark lint format lock clean
-.PHONY: test-kernels test-vllm test-tritons test-gpu check-kernels
+.PHONY: test-kernels test-vllm test-tritons test-gpu test-series check-kernels check-patches check-install
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -36,13 +40,13 @@ help:  ## List the targets
 demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
 	$(DEMO_ENV)/bin/python -m examples.demo $(ENGINE)
 
-test: test-fast test-sglang test-ascend test-kernels check-kernels test-vllm  ## Lint, unit tests and the real engines
+test: test-fast test-series test-sglang test-vllm test-ascend test-kernels check-kernels  ## Lint, unit tests and the real engines
 
 test-all: SELECT :=
-test-all: test test-tritons  ## The same, with the slow engine matrices
+test-all: test check-patches check-install test-tritons  ## The same, with all that is slow
 
 test-fast: lint  ## Lint and the tests that need no engine
-	$(DEV)/pytest tests $(addprefix --ignore=,$(SGLANG_TESTS) $(ASCEND_TESTS) $(VLLM_TESTS) $(KERNEL_TESTS) $(GATE_TESTS)) $(SELECT)
+	$(DEV)/pytest tests $(addprefix --ignore=,$(NEED_MORE)) $(SELECT)
 
 test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
 	$(SGLANG)/pytest $(SGLANG_TESTS) $(SELECT)
@@ -56,6 +60,15 @@ test-kernels: $(VENVS)/vllm/.ready  ## The Triton kernels: interpreted, and comp
 check-kernels: $(VENVS)/ascend/.ready $(VENVS)/sglang/.ready  ## Compile for Ascend and NVIDIA; print UB use
 	$(VENVS)/ascend/bin/pytest $(GATE_TESTS)/ascend
 	$(SGLANG)/pytest $(GATE_TESTS)/test_nvidia.py $(SELECT)
+
+test-series: $(VENVS)/dev/.ready  ## Both patch series still apply
+	$(DEV)/pytest $(RELEASE_TESTS) -m "not slow"
+
+check-patches: test-series $(ENGINE_ENVS)  ## Each patch's test, and the patched engines
+	$(DEV)/pytest $(RELEASE_TESTS) $(addprefix --ignore=,$(INSTALL_TESTS)) -m slow
+
+check-install: $(ENGINE_ENVS)  ## The built package beside each engine
+	$(DEV)/pytest $(INSTALL_TESTS)
 
 test-tritons: $(VENVS)/vllm/.ready $(OTHER_TRITONS:%=$(VENVS)/triton-%)  ## The same on other Tritons
 	for version in $(OTHER_TRITONS); do \

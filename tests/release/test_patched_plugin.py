@@ -1,18 +1,22 @@
 """The plugin on an engine that has the whole series."""
 
+import json
+
 import pytest
 
 from patches.series import Series
 from tests.release.patched import PatchedEngine
 from tests.release.serving import assert_lossless, echodraft_is_active, sglang_server, vllm_server
 from tests.rigs.environment import Environment
+from tests.rigs.sglang import ASCEND_ENV
+from tests.rigs.vllm import RIG_ENV
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=["sglang", "vllm"])
-def patched(request, tmp_path):
-    with Environment(request.param, tmp_path / "env", echodraft=True) as environment:
+@pytest.fixture(scope="module", params=["sglang", "vllm"])
+def patched(request, tmp_path_factory):
+    with Environment(request.param, tmp_path_factory.mktemp("env"), echodraft=True) as environment:
         PatchedEngine(Series(request.param), environment).apply()
         yield environment
 
@@ -22,3 +26,15 @@ def test_the_plugin_serves_on_a_patched_engine(patched, reference):
     with sglang_server(patched, ascend=True) if is_sglang else vllm_server(patched) as server:
         assert echodraft_is_active(server)
         assert_lossless(server, reference)
+
+
+def test_it_retires_exactly_the_hooks_that_name_a_patch(patched):
+    env = ASCEND_ENV if patched.engine == "sglang" else RIG_ENV
+    doctor = patched.run("python", "-m", "echodraft", "doctor", "--json", env=env)
+    assert doctor.returncode == 0, doctor.stdout
+    [engine] = json.loads(doctor.stdout)["engines"]
+    states = [(hook["patch"], hook["state"]) for hook in engine["hooks"]]
+    assert {state for patch, state in states if patch} == {"retired"}
+    assert {state for patch, state in states if not patch} <= {"active", "off"}
+    names = {f"{patched.engine}/{path.name[:4]}" for path in Series(patched.engine).patches}
+    assert {patch for patch, _ in states if patch} <= names

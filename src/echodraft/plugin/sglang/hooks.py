@@ -49,6 +49,7 @@ LIBDEVICE_HOOKS = tuple(
         reason="on Ascend, Triton's generic libdevice functions return None",
         flag="ECHODRAFT_NPU",
         retired_by="a module map for libdevice in triton-ascend's backend",
+        patch=patches.NPU_LIBDEVICE,
     )
     for method in ("visit_Attribute", "visit_Name")
 )
