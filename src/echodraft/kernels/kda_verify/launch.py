@@ -84,6 +84,9 @@ def kda_target_verify(
         return out
     key_block = triton.next_power_of_2(key_size)
     gate_block = max(triton.next_power_of_2(cache_steps), _MIN_GATE_BLOCK)
+    working_block = min(value_block_size, _WORKING_ELEMENTS // key_block)
+    if precompute_raw_gates and gate_block * key_block >= _WORKING_ELEMENTS:
+        working_block //= 2  # the decays take as much room as the state
     strided = (q[0], k[0], v[0], a, b, states, snapshots)
     kda_verify_kernel[tokens // cache_steps, heads, triton.cdiv(value_size, value_block_size)](
         *(argument for tensor in strided for argument in (tensor, *tensor.stride())),
@@ -101,7 +104,7 @@ def kda_target_verify(
         value_size=value_size,
         key_block=key_block,
         value_block=value_block_size,
-        working_block=min(value_block_size, _WORKING_ELEMENTS // key_block),
+        working_block=working_block,
         gate_block=gate_block if precompute_raw_gates else 0,
     )
     return out
