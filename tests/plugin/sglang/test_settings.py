@@ -7,6 +7,7 @@ import pytest
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.speculative_hook import handle_speculative_decoding
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS as REGISTERED
 from sglang.srt.managers.req import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
@@ -17,6 +18,7 @@ from echodraft.plugin.sglang.arguments import resolve_arguments
 from echodraft.plugin.sglang.backends import ATTENTION_BACKENDS, reads_full_mask, verify_backend
 from echodraft.plugin.sglang.histories import scope_of
 from echodraft.plugin.sglang.ladder import DecodeCudaGraphRunner, fixed_width_reason
+from tests.rigs.models import save_recurrent_model
 from tests.rigs.server import model_path
 
 
@@ -105,6 +107,17 @@ def test_a_fixed_width_always_has_a_reason(configure):
     assert "prefill server" in fixed_width_reason(runner, backend("triton"))
     configure(enable_deterministic_inference=True)
     assert fixed_width_reason(runner, backend("triton")) == "deterministic mode"
+
+
+def test_recurrent_layers_fix_the_width_on_ascend_alone(configure, tmp_path):
+    def reason(device, model):
+        configure(device=device)
+        runner = SimpleNamespace(decode_cuda_graph_runner=None, model_config=ModelConfig(model))
+        return fixed_width_reason(runner, backend("ascend"))
+
+    recurrent = save_recurrent_model(tmp_path)
+    assert "recurrent layers" in reason("npu", recurrent)
+    assert (reason("cuda", recurrent), reason("npu", model_path())) == (None, None)
 
 
 def test_salt_key_and_adapter_each_set_the_scope(configure):

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.model_executor.cpu_graph_runner import CPUGraphRunner
 from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
-from sglang.srt.runtime_context import get_disagg, get_exec, get_spec
+from sglang.srt.runtime_context import get_device, get_disagg, get_exec, get_spec
 from sglang.srt.utils import get_available_gpu_memory
 
 from echodraft.plugin.sglang.backends import AttentionBackend
@@ -31,6 +32,8 @@ def fixed_width_reason(model_runner: Any, backend: AttentionBackend) -> str | No
         return "the CPU graph backend compiles one width"
     if isinstance(runner, DecodeCudaGraphRunner) and model_runner.lora_manager is not None:
         return "the LoRA backend keeps graph buffers for one width"
+    if get_device().device == "npu" and mambaish_config(model_runner.model_config) is not None:
+        return "Ascend's recurrent layers take the width from their snapshot buffers"
     return backend.fixed_width
 
 
