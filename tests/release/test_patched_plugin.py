@@ -35,6 +35,6 @@ def test_it_retires_exactly_the_hooks_that_name_a_patch(patched):
     [engine] = json.loads(doctor.stdout)["engines"]
     states = [(hook["patch"], hook["state"]) for hook in engine["hooks"]]
     assert {state for patch, state in states if patch} == {"retired"}
-    assert {state for patch, state in states if not patch} <= {"active", "off"}
+    assert {state for patch, state in states if not patch} <= {"active", "off", "not needed"}
     names = {f"{patched.engine}/{path.name[:4]}" for path in Series(patched.engine).patches}
     assert {patch for patch, _ in states if patch} <= names

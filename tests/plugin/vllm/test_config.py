@@ -13,6 +13,7 @@ from vllm.v1.request import Request
 
 from echodraft.plugin import versions
 from echodraft.plugin.hooks import Hook, StartupError
+from echodraft.plugin.vllm import register
 from echodraft.plugin.vllm.hooks import install_once
 from echodraft.plugin.vllm.scope import scope_of
 from echodraft.plugin.vllm.trimming import Trimming, choose_trimming
@@ -119,3 +120,19 @@ def test_doctor():
     engine, states = hook_states(RIG_ENV | {"ECHODRAFT_TRIM": "0", "ECHODRAFT_BACKEND": "triton"})
     assert (engine["name"], engine["device"], engine["backend"]) == ("vllm", "cpu", "triton")
     assert (states["from_request"], states["execute_model"]) == ("active", "off")
+
+
+@pytest.mark.parametrize(
+    ("device", "flag", "repaired"), [("cuda", "1", False), ("npu", "0", False), ("npu", "1", True)]
+)
+def test_libdevice_is_repaired_on_an_npu_alone(monkeypatch, device, flag, repaired):
+    from triton.compiler.code_generator import CodeGenerator
+    from vllm.platforms import current_platform
+
+    stock = CodeGenerator.visit_Attribute
+    for name in "visit_Attribute", "visit_Name":  # so that they are put back
+        monkeypatch.setattr(CodeGenerator, name, getattr(CodeGenerator, name))
+    monkeypatch.setattr(type(current_platform), "device_type", device)
+    monkeypatch.setenv("ECHODRAFT_NPU", flag)
+    register()
+    assert (CodeGenerator.visit_Attribute is not stock) == repaired

@@ -5,6 +5,7 @@ from typing import Any
 
 from echodraft.plugin import patches
 from echodraft.plugin.hooks import Hook, install
+from echodraft.plugin.triton_hooks import libdevice_hooks
 
 _SPECULATIVE = "sglang.srt.speculative"
 _OURS = "echodraft.plugin.sglang"
@@ -42,17 +43,7 @@ ASCEND_LOAD_HOOKS = (
 )
 
 # Applied as the plugin loads where SGLang finds an NPU, and active with or without NGRAM.
-LIBDEVICE_HOOKS = tuple(
-    Hook(
-        target=f"triton.compiler.code_generator.CodeGenerator.{method}",
-        replacement="echodraft.platforms.ascend.libdevice:resolve_function",
-        reason="on Ascend, Triton's generic libdevice functions return None",
-        flag="ECHODRAFT_NPU",
-        retired_by="a module map for libdevice in triton-ascend's backend",
-        patch=patches.NPU_LIBDEVICE,
-    )
-    for method in ("visit_Attribute", "visit_Name")
-)
+LIBDEVICE_HOOKS = libdevice_hooks(patches.NPU_LIBDEVICE)
 
 _KDA_BACKEND = "sglang.srt.hardware_backend.npu.attention.ascend_kda_backend"
 

@@ -3,15 +3,17 @@
 import contextlib
 import logging
 from importlib import metadata
+from importlib.util import find_spec
 
 from echodraft.flags import FlagError, read_flags
 from echodraft.plugin.versions import SUPPORTED
+from echodraft.plugin.vllm.hooks import LIBDEVICE_HOOKS, install_once
 
 METHOD = "echodraft"
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point. Nothing else happens unless a server names us."""
+    """The `vllm.general_plugins` entry point. Off an NPU, it only makes our method known."""
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
     except ImportError:
@@ -23,6 +25,16 @@ def register() -> None:
         return
     config = "EchodraftConfig"
     with contextlib.suppress(FlagError):  # raised again if the method is used
-        if not read_flags().enabled:
+        flags = read_flags()
+        if not flags.enabled:
             config = "StockConfig"
+        elif flags.npu:
+            _repair_libdevice()
     register_speculative_method(METHOD, f"{__name__}.config.{config}")
+
+
+def _repair_libdevice() -> None:
+    from vllm.platforms import current_platform
+
+    if current_platform.device_type == "npu" and find_spec("triton"):
+        install_once(LIBDEVICE_HOOKS)

@@ -1,4 +1,4 @@
-"""Every hook that the plugin puts into vLLM. None is applied until a server names our method."""
+"""Every hook that the plugin puts into vLLM. Only libdevice's come without our method."""
 
 import functools
 import pkgutil
@@ -7,9 +7,13 @@ from typing import Any
 
 from echodraft.plugin import patches
 from echodraft.plugin.hooks import Hook, install, resolve
+from echodraft.plugin.triton_hooks import libdevice_hooks
 
 _OURS = "echodraft.plugin.vllm"
 _RUNNER = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
+
+# Applied as the plugin loads where vLLM finds an NPU.
+LIBDEVICE_HOOKS = libdevice_hooks()
 
 # Applied in every process.
 ENGINE_HOOKS = (
