@@ -123,15 +123,19 @@ def test_a_recurrent_model_survives_a_step_with_no_draft_after_accepted_ones(tmp
         expected = server.generate(PROSE, TOKENS)["output_ids"]
     options["env"]["ECHODRAFT_TOKEN_COST"] = "0.3"
     with ngram("--disable-radix-cache", **options) as server:
-        # The memory learns the first half, so the second run drafts that and then nothing.
+        # The memory learns the first half, so later runs draft that. A request's last token is
+        # never drafted, and the short ones end with it just after a whole draft.
         server.generate(PROSE, TOKENS // 2)
         with server.recording() as steps:
             answer = server.generate(PROSE, TOKENS)
+            for length in 4, 7, 14:
+                assert server.generate(PROSE, length)["output_ids"] == expected[:length]
         assert "chains" in start_line(server)
     assert answer["output_ids"] == expected
     assert answer["meta_info"]["spec_num_correct_drafts"] > 5
     assert any(
-        first["width"] > 1
+        first["rids"] == second["rids"]
+        and first["width"] > 1
         and second["width"] == 1
         and second["last_position"] > first["last_position"]
         for first, second in pairwise(steps)

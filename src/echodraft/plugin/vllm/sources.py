@@ -28,7 +28,7 @@ class TritonSource:
         config: DraftConfig,
         tokens: torch.Tensor,
         lengths: torch.Tensor,
-        preload: Preload | None,
+        preload: Preload | None = None,
     ) -> None:
         from echodraft.drafting.device.launcher import Launcher
 
@@ -62,7 +62,7 @@ class HostSource:
         config: DraftConfig,
         tokens: torch.Tensor,
         lengths: torch.Tensor,
-        preload: Preload | None,
+        preload: Preload | None = None,
     ) -> None:
         from echodraft.drafting.host.backend import HostBackend
 
