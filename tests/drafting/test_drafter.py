@@ -53,7 +53,8 @@ def test_the_majority_beats_the_latest():
 
 
 def test_a_tree_holds_the_alternatives():
-    draft = draft_for(small(shape="tree", token_cost=0), [1, 2, 5, 90, 1, 2, 6, 91, 1, 2])
+    prompt = [1, 2, 5, *range(90, 120), 1, 2, 6, *range(130, 160), 1, 2]
+    draft = draft_for(small(shape="tree", token_cost=0), prompt)
     assert {5, 6} <= {
         t for t, parent in zip(draft.tokens, draft.parents, strict=True) if parent < 0
     }

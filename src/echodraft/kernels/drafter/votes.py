@@ -87,34 +87,32 @@ def _copy_votes(state, ballot, request, line, valid, alive, length, scanned):
 
 
 @triton.jit
-def _count_ways(flags):
-    """For each entry, the sum of `flags` over the ways of its order."""
-    sums = tl.sum(tl.reshape(flags, (s.ORDER_TILE, m.WAYS)), 1)
-    return tl.reshape(tl.broadcast_to(sums[:, None], (s.ORDER_TILE, m.WAYS)), flags.shape)
+def _sum_ways(values):
+    """For each entry, the sum of `values` over the ways of its order."""
+    sums = tl.sum(tl.reshape(values, (s.ORDER_TILE, m.WAYS)), 1)
+    return tl.reshape(tl.broadcast_to(sums[:, None], (s.ORDER_TILE, m.WAYS)), values.shape)
 
 
 @triton.jit
-def _look_up(state, scope, end, position):
+def _look_up(state, key):
     """Each order's ways: which hold a successor, its token and count, and the order's total."""
     entry = tl.arange(0, s.ORDER_TILE * m.WAYS)
     order = entry // m.WAYS
-    key = context_keys(state, scope, end, position, order)
     held = tl.load(state.memory + row_of(state, key) * m.WAYS + entry % m.WAYS)
     mine = (order < m.NUM_ORDERS) & (
         held >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint_of(key)
     )
     times = (held >> m.COUNT_SHIFT).to(tl.int32)
-    crowded = _count_ways(mine.to(tl.int32)) >= m.WAYS - 2
+    crowded = _sum_ways(mine.to(tl.int32)) >= m.WAYS - 2
     spilled = tl.load(state.overflow + overflow_index(state, key, -1), mask=crowded, other=0)
-    total = _count_ways(tl.where(mine, tl.maximum(2 * times, 1), 0)) + 2 * spilled
+    total = _sum_ways(tl.where(mine, tl.maximum(2 * times, 1), 0)) + 2 * spilled
     return mine, (held & m.TOKEN_MASK).to(tl.int32), times, total
 
 
 @triton.jit
-def _add_preloaded(state, end, position, mine, token, times, total):
+def _add_preloaded(state, key, mine, token, times, total):
     """A successor that the scope knows adds its count. A new one joins if its way is free."""
-    seed = tl.full((), m.PRELOAD_SEED, tl.int64)
-    found, found_token, found_times, found_total = _look_up(state, seed, end, position)
+    found, found_token, found_times, found_total = _look_up(state, key)
     tile: tl.constexpr = (s.ORDER_TILE, m.WAYS)
     own = tl.reshape(tl.where(mine, token, -1), tile)
     same = own[:, :, None] == tl.reshape(tl.where(found, found_token, -2), tile)[:, None, :]
@@ -139,12 +137,18 @@ def _memory_votes(state, ballot, scope, end, position, lane_token, lane_number, 
     spread = tl.zeros_like(entry)
     count = from_history
     if state.memory_rows > 0:
-        mine, token, times, total = _look_up(state, scope, end, position)
         if state.preloaded:
-            mine, token, times, total = _add_preloaded(
-                state, end, position, mine, token, times, total
-            )
-        spread = _count_ways(mine.to(tl.int32))
+            # One pass hashes both seeds, in different ways. Two would not fit the registers.
+            way = entry % m.WAYS
+            seeds = tl.where(way == 0, scope, tl.full((), m.PRELOAD_SEED, tl.int64))
+            keys = context_keys(state, seeds, end, position, order)
+            mine, token, times, total = _look_up(state, _sum_ways(tl.where(way == 0, keys, 0)))
+            key = _sum_ways(tl.where(way == 1, keys, 0))
+            mine, token, times, total = _add_preloaded(state, key, mine, token, times, total)
+        else:
+            key = context_keys(state, scope, end, position, order)
+            mine, token, times, total = _look_up(state, key)
+        spread = _sum_ways(mine.to(tl.int32))
         known = tl.max(tl.where(token[:, None] == lane_token[None, :], lane_number[None, :], -1), 1)
         fresh, num_fresh = _number_candidates(token, mine & (known < 0))
         number = tl.where(known < 0, from_history + fresh, known)
