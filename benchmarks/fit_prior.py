@@ -97,7 +97,7 @@ class Recorder:
 def resumed(turns, seed=0):
     """Short requests that take up an answer at a random token, as a retracted request does."""
     random = np.random.default_rng(seed)
-    for prompt, output, _ in turns:
+    for prompt, output, *_ in turns:
         cut = random.integers(len(output))
         yield Turn(np.append(prompt, np.int32(output[:cut])), output[cut : cut + 32])
 

@@ -86,6 +86,14 @@ def test_requests_that_run_together_cannot_draft_from_each_others_future(run):
     assert accepted(run(twins, "--json", "--concurrency", 2)) == 0
 
 
+def test_a_later_turn_does_not_give_away_the_answer_that_it_holds(run):
+    first = ids([0], range(1, 100))
+    turns = [first, ids(range(101), [101]), ids(range(103), range(200, 210))]
+    result = report(run(turns, "--json", "--concurrency", 3))
+    [stock, *_] = result["stock"]["SGLang NGRAM"]  # which drafts from other requests' prompts
+    assert (stock["requests"], stock["tokens"], stock["draft_tokens_accepted"]) == (3, 107, 0)
+
+
 def test_cache_salts_keep_requests_apart(run):
     assert accepted(run([ids([0], range(1, 100), cache_salt=s) for s in "ab"], "--json")) == 0
 

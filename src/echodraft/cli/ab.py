@@ -144,9 +144,9 @@ def _speed_table(group: tuple[str, dict[str, Any]]) -> Table:
     table = Table(
         Column("Server", overflow="fold"),
         *(Column(header, justify="right", no_wrap=True) for header, _ in _COLUMNS.values()),
-        title=f"{name}: the median of {repeats}, with the ratio to the first server (and its range)"
+        title=f"{name}: median of {repeats}, ratio to the first server (range)"
         if repeats > 1
-        else f"{name}: one run, with the ratio to the first server",
+        else f"{name}: one run, ratio to the first server",
         show_lines=True,
     )
     for index, (server, results) in enumerate(servers.items()):

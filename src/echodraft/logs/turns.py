@@ -23,6 +23,14 @@ class Turn(NamedTuple):
     prompt: NDArray[np.int32]
     output: list[int]
     scope: str = ""
+    record: int | None = None  # its number in the log
+
+    def follows(self, earlier: "Turn") -> bool:
+        """Whether it goes on with that request's conversation, and so holds its answer."""
+        if self.record is not None and self.record == earlier.record:
+            return True
+        size = len(earlier.prompt)
+        return 0 < size < len(self.prompt) and np.array_equal(self.prompt[:size], earlier.prompt)
 
 
 @dataclass
@@ -56,14 +64,15 @@ class Log:
     def turns(self, on_progress: Callable[[float], None] = lambda share: None) -> Iterator[Turn]:
         """Raises `LogError` on a bad record, and at the end if there was no request."""
         total = 0
-        for line, record in read_json(self.path, self.max_record_mb, self._on_bad, on_progress):
+        records = read_json(self.path, self.max_record_mb, self._on_bad, on_progress)
+        for number, (line, record) in enumerate(records):
             before = total
             try:
                 exchanges, scope = list(read_record(record)), scope_of(record)
                 for prompt, output in (pair for one in exchanges for pair in self._tokenise(one)):
                     if output:
                         total += 1
-                        yield Turn(np.array(prompt, np.int32), output, scope)
+                        yield Turn(np.array(prompt, np.int32), output, scope, number)
             except TokenizerError:
                 raise
             except ValueError as error:

@@ -1,5 +1,6 @@
 """Count the steps that greedy verification would take over recorded text."""
 
+from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -12,6 +13,7 @@ from echodraft.verify import DraftProvider
 _LOADS = {0: "idle", 0.02: "light", 0.1: "busy", 0.3: "saturated"}
 TOKEN_COSTS = tuple(_LOADS)
 _CALIBRATION_BINS = 20
+_MAX_WAITING = 128  # turns of one conversation, which bounds the memory that they hold
 
 
 def describe_load(token_cost: float) -> str:
@@ -76,12 +78,17 @@ def accepted_path(draft: Draft, upcoming: Sequence[int]) -> list[int]:
 
 @dataclass
 class _Running:
-    output: list[int]
+    turn: Turn
+    later_turns: deque[Turn]
     done: int = 0
 
 
 class Simulation:
-    """A server that decodes up to `concurrency` requests in each step, in order of arrival."""
+    """A server that decodes up to `concurrency` requests in each step, in order of arrival.
+
+    A conversation's turns wait for each other. Otherwise a later prompt would hand an answer to
+    the drafter before it was generated.
+    """
 
     def __init__(self, drafter: ScopedProvider, concurrency: int = 1) -> None:
         self._drafter, self._concurrency = drafter, concurrency
@@ -89,13 +96,13 @@ class Simulation:
         self._tally = Tally()
 
     def submit(self, turn: Turn) -> None:
-        """Start a request, and decode until there is room for the next."""
-        request_id = self._tally.requests
-        self._tally.requests += 1
-        self._drafter.start(request_id, turn.prompt, turn.scope)
-        self._running[request_id] = _Running(turn.output)
-        self._commit(request_id, 1)
-        while len(self._running) >= self._concurrency:
+        """Take a request, and decode until there is room for the next."""
+        queue = self._queue_for(turn)
+        if queue is None:
+            self._start(turn, deque())
+        else:
+            queue.append(turn)
+        while len(self._running) >= self._concurrency or len(queue or ()) > _MAX_WAITING:
             self._step()
 
     def drain(self) -> Tally:
@@ -107,19 +114,35 @@ class Simulation:
         request_ids = list(self._running)
         for request_id, draft in zip(request_ids, self._drafter.propose(request_ids), strict=True):
             request = self._running[request_id]
+            output = request.turn.output
             # The target produces the last token of a step itself, so the final one is no gain.
-            end = min(request.done + len(draft.tokens), len(request.output) - 1)
-            path = accepted_path(draft, request.output[request.done : end])
+            end = min(request.done + len(draft.tokens), len(output) - 1)
+            path = accepted_path(draft, output[request.done : end])
             self._tally.count_step(draft, path)
             self._commit(request_id, len(path) + 1)
 
+    def _queue_for(self, turn: Turn) -> deque[Turn] | None:
+        for request in self._running.values():
+            if turn.follows(request.later_turns[-1] if request.later_turns else request.turn):
+                return request.later_turns
+        return None
+
+    def _start(self, turn: Turn, later_turns: deque[Turn]) -> None:
+        request_id = self._tally.requests
+        self._tally.requests += 1
+        self._drafter.start(request_id, turn.prompt, turn.scope)
+        self._running[request_id] = _Running(turn, later_turns)
+        self._commit(request_id, 1)
+
     def _commit(self, request_id: Hashable, count: int) -> None:
         request = self._running[request_id]
-        self._drafter.extend(request_id, request.output[request.done : request.done + count])
+        self._drafter.extend(request_id, request.turn.output[request.done : request.done + count])
         request.done += count
-        if request.done >= len(request.output):
+        if request.done >= len(request.turn.output):
             self._drafter.finish(request_id)
             del self._running[request_id]
+            if request.later_turns:
+                self._start(request.later_turns.popleft(), request.later_turns)
 
 
 def replay(drafter: ScopedProvider, turns: Iterable[Turn], concurrency: int = 1) -> Tally:
