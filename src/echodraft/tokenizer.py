@@ -24,6 +24,8 @@ class TokenizerSource(NamedTuple):
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         path = Path(self.name)
+        if self.name.startswith(("/", ".")) and not path.exists():
+            raise TokenizerError(f"cannot load the tokenizer {self.name!r}: it does not exist")
         try:
             if path.is_file() and not path.with_name("tokenizer_config.json").exists():
                 return PreTrainedTokenizerFast(tokenizer_file=self.name)

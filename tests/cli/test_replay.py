@@ -113,6 +113,7 @@ def test_token_ids_need_no_tokenizer(tmp_path, invoke, monkeypatch):
         ([CHAT], ("--token-cost", "-1"), "token_cost"),
         ([CHAT], ("--tokenizer", "."), "cannot load the tokenizer"),
         ([CHAT], ("--tokenizer", ".", "--skip-bad"), "error: cannot load the tokenizer"),
+        ([CHAT], ("--tokenizer", "./absent"), "it does not exist"),
         ([CHAT], ("--max-record-mb", "0.0001"), "line 1: the record is over"),
         ([CHAT], ("--chat-template", "absent"), "cannot read the chat template"),
         ([CHAT], ("--plot", "gain.txt"), "ends in .png"),

@@ -20,7 +20,7 @@ EXAMPLES = common.examples(
     "echodraft ab requests.jsonl -f ECHODRAFT=0 -f ECHODRAFT=1 -c 32 -- vllm serve MODEL "
     '--speculative-config \'{"method": "echodraft"}\'',
     "echodraft ab requests.jsonl --url http://127.0.0.1:8000 --url http://127.0.0.1:8001",
-    exits="1 a greedy output differs, 3 a server failed, ",
+    exits="1 a greedy output differs, 2 bad input, 3 a server failed",
 )
 _COLUMNS = {
     "first_token_ms": ("First token,\nms", ",.0f"),

@@ -58,9 +58,9 @@ SkipBadOption = Annotated[
 ]
 
 
-def examples(*commands: str, exits: str = "") -> str:
+def examples(*commands: str, exits: str = "2 bad input") -> str:
     """The text that closes a command's help."""
-    codes = f"Exit codes: 0 success, {exits}2 bad input."
+    codes = f"Exit codes: 0 success, {exits}."
     return "\n\n".join(["Examples:", *commands, codes])
 
 

@@ -13,7 +13,7 @@ from echodraft.tokenizer import TokenizerSource
 EXAMPLES = common.examples(
     "echodraft doctor",
     "ECHODRAFT_MEMORY_FILE=memory.safetensors echodraft doctor --tokenizer Qwen/Qwen3-8B --json",
-    exits="1 something would not work, ",
+    exits="1 something would not work, 2 bad input",
 )
 
 

@@ -7,7 +7,6 @@ from importlib.util import find_spec
 
 from echodraft.flags import FlagError, read_flags
 from echodraft.plugin.versions import SUPPORTED
-from echodraft.plugin.vllm.hooks import LIBDEVICE_HOOKS, install_once
 
 METHOD = "echodraft"
 
@@ -37,4 +36,6 @@ def _repair_libdevice() -> None:
     from vllm.platforms import current_platform
 
     if current_platform.device_type == "npu" and find_spec("triton"):
+        from echodraft.plugin.vllm.hooks import LIBDEVICE_HOOKS, install_once
+
         install_once(LIBDEVICE_HOOKS)
