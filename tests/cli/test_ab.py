@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -26,14 +27,16 @@ def notes(tmp_path, monkeypatch):
     """What the toy servers wrote down. None of their processes may outlive the test."""
     monkeypatch.setenv("TOY_NOTES", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("echodraft.ab.launch._STOP_SECONDS", 2)
 
     def notes(name):
         path = tmp_path / name
         return [*map(json.loads, path.read_text().splitlines())] if path.exists() else []
 
     yield notes
-    for pid in filter(psutil.pid_exists, notes("processes")):
-        assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    for pid in notes("processes"):
+        with suppress(psutil.NoSuchProcess):
+            assert psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
 @pytest.fixture

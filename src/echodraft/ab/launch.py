@@ -127,20 +127,23 @@ def _with_address(words: list[str]) -> tuple[list[str], str, int]:
     return words, f"[{reachable}]" if is_v6 else reachable, number
 
 
+def _family(popen: subprocess.Popen[bytes]) -> set[Any]:
+    """The server's process group, which outlives it, and any workers that have left the group."""
+    family = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.NoSuchProcess, OSError):
+            if os.getpgid(process.pid) == popen.pid:
+                family |= {process, *process.children(recursive=True)}
+    return family
+
+
 def _stop(popen: subprocess.Popen[bytes]) -> None:
-    """The server leads a process group, but its workers may have left it."""
-    family = []
-    if popen.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            leader = psutil.Process(popen.pid)
-            family = [leader, *leader.children(recursive=True)]
+    family: set[Any] = set()
     for number in signal.SIGTERM, signal.SIGKILL:
-        with suppress(ProcessLookupError):
-            os.killpg(popen.pid, number)
+        family |= _family(popen)
         for process in family:
-            with suppress(psutil.NoSuchProcess, ProcessLookupError):
-                if os.getpgid(process.pid) != popen.pid:
-                    process.send_signal(number)
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
         deadline = time.monotonic() + _STOP_SECONDS
         while any(map(_is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.05)
