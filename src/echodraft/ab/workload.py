@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from echodraft.logs.json_stream import LogError, bad_record, read_json
 from echodraft.logs.messages import openai_form, read_messages
-from echodraft.logs.records import CHAT_KEYS, OUTPUT_KEYS, PROMPT_KEYS, first_of, request_of
+from echodraft.logs.records import CHAT_KEYS, OUTPUT_KEYS, PROMPT_KEYS, first_of, is_ids, request_of
 
 _NOT_SENT = {*CHAT_KEYS, *PROMPT_KEYS, *OUTPUT_KEYS, "group", "repeats", "id", "text"}
 
@@ -59,8 +59,7 @@ def _body(record: Any, max_tokens: int) -> dict[str, Any]:
     messages = first_of(fields, CHAT_KEYS)
     if messages is None:
         prompt = first_of(fields, PROMPT_KEYS)
-        is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-        if not prompt or not (is_ids or isinstance(prompt, str)):
+        if not prompt or not (is_ids(prompt) or isinstance(prompt, str)):
             raise ValueError(f"the prompt must be a string or token ids, got {prompt!r:.40}")
         return body | {"prompt": prompt}
     roles = [message.role for message in read_messages(messages)]

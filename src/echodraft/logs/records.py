@@ -53,13 +53,8 @@ def request_of(record: Any) -> dict[str, Any]:
     return request
 
 
-def scope_of(record: dict[str, Any]) -> str:
-    return str(request_of(record).get("cache_salt") or "")
-
-
-def read_record(record: Any) -> Iterator[Chat | Completion]:
-    """Raises `ValueError` with the cause. A request that got no answer yields nothing."""
-    request = request_of(record)
+def read_record(record: dict[str, Any], request: dict[str, Any]) -> Iterator[Chat | Completion]:
+    """`request` is `request_of(record)`. Raises `ValueError`. No answer yields nothing."""
     prompt, messages = first_of(request, PROMPT_KEYS), first_of(request, CHAT_KEYS)
     if messages is None and isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
         messages = prompt
@@ -85,7 +80,7 @@ def read_record(record: Any) -> Iterator[Chat | Completion]:
             yield Chat(
                 [*history, read_message({"role": "assistant", **answer})], len(history), tools
             )
-        elif prompt is not None and prompt is not messages and _is_ids(output):
+        elif prompt is not None and prompt is not messages and is_ids(output):
             yield Completion(_text(prompt), output)
         else:
             yield Chat(history + read_messages(output), len(history), tools)
@@ -137,14 +132,14 @@ def _from_json(value: Any) -> Any:
     return value
 
 
-def _is_ids(value: Any) -> bool:
+def is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
 
 def _text(value: Any) -> Text:
     if isinstance(value, str):
         return value
-    if not _is_ids(value):
+    if not is_ids(value):
         raise ValueError(f"expected a string or a list of token ids, got {value!r:.40}")
     if value and not -(1 << 31) < min(value) <= max(value) < 1 << 31:
         raise ValueError("a token id does not fit in 32 bits")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from echodraft.logs.chat import ChatFormat, encode
 from echodraft.logs.json_stream import MAX_RECORD_MB, LogError, bad_record, read_json
-from echodraft.logs.records import Chat, Completion, Text, read_record, scope_of
+from echodraft.logs.records import Chat, Completion, Text, read_record, request_of
 from echodraft.tokenizer import TokenizerError, TokenizerSource
 
 _NAMED_SKIPS = 5
@@ -68,7 +68,9 @@ class Log:
         for number, (line, record) in enumerate(records):
             before = total
             try:
-                exchanges, scope = list(read_record(record)), scope_of(record)
+                request = request_of(record)
+                exchanges = list(read_record(record, request))
+                scope = str(request.get("cache_salt") or "")
                 for prompt, output in (pair for one in exchanges for pair in self._tokenise(one)):
                     if output:
                         total += 1

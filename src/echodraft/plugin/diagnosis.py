@@ -13,7 +13,7 @@ from echodraft.drafting.memory_file import MemoryFileError, read_memory_file
 from echodraft.flags import FlagError, Flags, read_flags, settings, unknown_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import read_preload
-from echodraft.plugin.versions import SUPPORTED, check_engine_version
+from echodraft.plugin.versions import SUPPORTED, check_engine_version, installed_version
 from echodraft.tokenizer import TokenizerSource
 
 # Each engine's entry points, and the variable that restricts which of them it loads.
@@ -40,7 +40,7 @@ def diagnose(tokenizer: TokenizerSource | None) -> dict[str, Any]:
     engines = [
         _examine(name, version, flags, problems)
         for name in SUPPORTED
-        if (version := _installed_version(name))
+        if (version := installed_version(name))
     ]
     if not engines:
         wanted = " or ".join(f"{name}{versions}" for name, versions in SUPPORTED.items())
@@ -57,13 +57,6 @@ def diagnose(tokenizer: TokenizerSource | None) -> dict[str, Any]:
         "warnings": warnings,
         "problems": problems,
     }
-
-
-def _installed_version(engine: str) -> str | None:
-    try:
-        return metadata.version(engine)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _memory_problems(flags: Flags, tokenizer: TokenizerSource | None) -> list[str]:

@@ -12,15 +12,20 @@ SUPPORTED = {
 }
 
 
+def installed_version(engine: str) -> str | None:
+    try:
+        return metadata.version(engine)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def check_engine_version(engine: str) -> None:
     """Raise `StartupError` unless the installed release of `engine` is supported."""
-    try:
-        version = metadata.version(engine)
-    except metadata.PackageNotFoundError:
+    version = installed_version(engine)
+    if version is None:
         version = "of unknown version"
-    else:
-        if version in SUPPORTED[engine]:
-            return
+    elif version in SUPPORTED[engine]:
+        return
     raise StartupError(
         f"echodraft supports {engine}{SUPPORTED[engine]}, but this is {engine} {version}. "
         "Install a supported release, or set ECHODRAFT=0 to run the stock engine."
