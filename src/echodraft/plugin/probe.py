@@ -5,6 +5,7 @@ to a device or crash: `python -m echodraft.plugin.probe ENGINE REPORT`.
 """
 
 import json
+import pkgutil
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +17,10 @@ from echodraft.plugin.hooks import OUTCOMES, Hook
 
 
 def _declared(engine: str) -> list[Hook]:
-    values = vars(import_module(f"echodraft.plugin.{engine}.hooks")).values()
+    package = import_module(f"echodraft.plugin.{engine}")
+    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+    modules = [import_module(f".{name}", package.__name__) for name in names if "hooks" in name]
+    values = (value for module in modules for value in vars(module).values())
     members = (member for value in values if isinstance(value, tuple) for member in value)
     return list(dict.fromkeys(member for member in members if isinstance(member, Hook)))
 

@@ -1,4 +1,4 @@
-"""Every hook that the plugin puts into SGLang."""
+"""The hooks that run our drafter in SGLang. `output_hooks` has those on its responses."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -90,41 +90,6 @@ ASCEND_HOOKS = tuple(
         "memory_pool_npu.NPUMiniMaxSparseKVPool",
         "dsa_cache_layer_split.LayerSplitNPUMLATokenToKVPool",
     )
-)
-
-SAMPLING_HOOKS = (
-    Hook(
-        target=f"{_SPECULATIVE}.ngram_worker.accept_draft_tree",
-        replacement=f"{_OURS}.sampling:accept_draft_tree",
-        reason="on this device SGLang verifies sampled requests greedily, or has no sampler",
-        flag="ECHODRAFT_SAMPLING",
-        retired_by="a portable verify for sampled requests",
-        patch=patches.SAMPLED_VERIFY,
-    ),
-    Hook(
-        target="sglang.srt.managers.scheduler.Scheduler._handle_generate_request",
-        replacement=f"{_OURS}.sampling:admit_min_p",
-        reason="SGLang refuses min_p under speculation",
-        flag="ECHODRAFT_SAMPLING",
-        retired_by="a portable verify for sampled requests",
-        patch=patches.SAMPLED_VERIFY,
-    ),
-    Hook(
-        target="sglang.srt.sampling.sampling_params_pool._any_row_with_seed",
-        replacement=f"{_OURS}.sampling:any_row_with_seed",
-        reason="SGLang ignores requests' seeds under speculation",
-        flag="ECHODRAFT_SAMPLING",
-        retired_by="a portable verify for sampled requests",
-        patch=patches.SAMPLED_VERIFY,
-    ),
-    Hook(
-        target="sglang.srt.layers.sampler.Sampler.forward",
-        replacement=f"{_OURS}.sampling:sample_after_prefill",
-        reason="a seeded token must be the same whether a prefill or a verify step draws it",
-        flag="ECHODRAFT_SAMPLING",
-        retired_by="a portable verify for sampled requests",
-        patch=patches.SAMPLED_VERIFY,
-    ),
 )
 
 WORKER_HOOKS = (

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_device
 from echodraft.flags import read_flags
 from echodraft.platforms import ASCEND, platform_of
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang import hooks
+from echodraft.plugin.sglang import hooks, output_hooks
 
 logger = logging.getLogger("echodraft")
 
@@ -42,7 +42,7 @@ def _prepare_ngram() -> type | None:
     from echodraft.plugin.sglang.sampling import describe_sampling, has_sampling_kernel
 
     if flags.sampling and not has_sampling_kernel():
-        hooks.install_now(hooks.SAMPLING_HOOKS)
+        hooks.install_now(output_hooks.SAMPLING_HOOKS)
     if flags.drafter:
         hooks.install_now(hooks.WORKER_HOOKS)
         from echodraft.plugin.sglang.worker import EchodraftWorker
