@@ -1,10 +1,37 @@
-"""Small models with random weights, for architectures that the test model does not cover."""
+"""Small models with random weights, for architectures that the test model does not cover.
+
+Those of `save_tiny_model` also have a vocabulary of their own, so that a step costs very little.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
+from tests.rigs import tiny_language
 from tests.rigs.server import model_path
+
+WINDOW = 8
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
+# Each kind's model type and shape. On the rigs, "mamba2" runs on vLLM and "short-conv" on SGLang.
+TINY_MODELS = {
+    "attention": ("llama", {}),
+    "sliding-window": ("olmo3", _SLIDING),
+    # vLLM has no Olmo 3 of its own, and SGLang runs this one only on an accelerator's backends.
+    "sliding-window-vllm": ("exaone4", _SLIDING | {"sliding_window_pattern": "LG"}),
+    "mamba2": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["mamba", "attention"],
+            "mamba_n_heads": 4,
+            "mamba_d_head": 32,
+            "mamba_d_state": 16,
+            "mamba_chunk_size": 16,
+            "num_local_experts": 0,
+            "shared_intermediate_size": 128,
+        },
+    ),
+    "short-conv": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+}
 
 
 def _save(model, folder):
@@ -35,8 +62,7 @@ def save_recurrent_model(folder):
     return _save(Lfm2ForCausalLM(config), folder)
 
 
-def save_random_model(folder, model_type, **shape):
-    """Two layers, with weights large enough that the output depends on the context."""
+def _random_model(model_type, **shape):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -44,7 +70,69 @@ def save_random_model(folder, model_type, **shape):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
     config = AutoConfig.for_model(model_type, initializer_range=0.2, **sizes | heads | shape)
     torch.manual_seed(0)
-    return _save(AutoModelForCausalLM.from_config(config), folder)
+    return AutoModelForCausalLM.from_config(config)
+
+
+def save_random_model(folder, model_type, **shape):
+    """Two layers, with weights large enough that the output depends on the context."""
+    return _save(_random_model(model_type, **shape), folder)
+
+
+def save_tiny_model(folder, kind="attention", **shape):
+    """One of `TINY_MODELS`, with its tokenizer. It speaks `tiny_language`.
+
+    The last token proposes a few successors, so drafts are accepted. The random layers choose
+    among them by the context, so drafts are rejected too, and a wrong cache changes the text.
+    """
+    model_type, layers = TINY_MODELS[kind]
+    settings = {
+        "vocab_size": len(tiny_language.VOCABULARY),
+        "max_position_embeddings": 1024,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "pad_token_id": None,
+        "eos_token_id": tiny_language.EOS,
+    }
+    model = _random_model(model_type, **settings | layers | shape).requires_grad_(False)
+    _teach_language(model)
+    model.save_pretrained(folder)
+    tiny_language.save_tokenizer(folder)
+    return str(folder)
+
+
+def _teach_language(model):
+    import torch
+
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    size = embedding.shape[1]
+    spoken = list(tiny_language.SUCCESSORS)
+    # An axis for each token of the language. What the layers write on the others is context.
+    axes = torch.linalg.qr(torch.randn(size, size)).Q
+    embedding.normal_()[spoken] = axes[: len(spoken)] * size**0.5
+    head.normal_(std=0.02)[spoken] += (
+        0.6 * torch.randn(len(spoken), size - len(spoken) - 1) @ axes[len(spoken) : -1]
+    )
+    for axis, successors in zip(axes, tiny_language.SUCCESSORS.values(), strict=False):
+        head[successors] += axis * 12 / size**0.5
+    # Under a JSON schema it would write little but white space.
+    embedding += 4 * axes[-1]
+    head[list(b" \t\r\n")] -= 3 * axes[-1]
+
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # or a Mamba state would forget within a token or two
+            weight.fill_(-3)
+    # The embedding must outweigh what the layers add, whose size depends on the architecture.
+    sample = torch.tensor([tiny_language.prompt_ids(48, seed) for seed in range(16)])
+    before, after, *_ = model(sample, output_hidden_states=True, use_cache=False).hidden_states
+    embedding *= 3 * (after - before).std()
+
+    # Each fork goes either way in half of the contexts.
+    result = model(sample, output_hidden_states=True, use_cache=False)
+    for axis, (token, successors) in zip(axes, tiny_language.SUCCESSORS.items(), strict=False):
+        logits, hidden = result.logits[sample == token], result.hidden_states[-1][sample == token]
+        for other in successors[1:]:
+            lead = (logits[:, successors[0]] - logits[:, other]) / (hidden @ axis)
+            head[other] += axis * lead.median()
 
 
 def save_lora_adapter(folder):
