@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodraft import Draft, DraftConfig, Drafter
+from echodraft.drafting.model import memory_rows
 from tests.texts import draft_for, generate, phrases
 
 PLACEHOLDERS = [-1, -200, -(2**31), -(2**31) + 1, 1_000_000, 2**31 - 1, 2**40 + 7]
@@ -193,6 +194,14 @@ def test_the_callers_array_is_copied():
         (KeyError, "'other'", lambda d: d.propose(["r", "other"])),
         (KeyError, "'other'", lambda d: d.finish("other")),
         (ValueError, "list of ids", lambda d: d.propose("r")),
+        (ValueError, "list of ids", lambda d: d.propose(0)),
+        (ValueError, "list of ids", lambda d: d.propose(None)),
+        (ValueError, "hashable", lambda d: d.start([1], [1])),
+        (ValueError, "hashable", lambda d: d.start((1, {}), [1])),
+        (ValueError, "hashable", lambda d: d.extend(["r"], [1])),
+        (ValueError, "hashable", lambda d: d.propose([["r"]])),
+        (ValueError, "hashable", lambda d: d.finish(["r"])),
+        (ValueError, "token ids", lambda d: d.extend("r", [1, [2]])),
         (ValueError, "token_cost", lambda d: d.propose(["r"], token_cost=float("nan"))),
         (ValueError, "max_tokens", lambda d: d.propose(["r"], max_tokens=9)),
         (ValueError, "max_tokens", lambda d: d.propose(["r"], max_tokens=-1)),
@@ -232,6 +241,15 @@ def test_misuse_names_its_cause_and_changes_nothing(error, message, misuse):
 def test_a_bad_setting_is_named(field, value):
     with pytest.raises(ValueError, match=field):
         DraftConfig(**{field: value})
+
+
+def test_numpy_settings_do_not_overflow():
+    drafter = small(max_draft_tokens=np.uint8(255), token_cost=0)
+    assert len(drafter._backend.state.path) > 255
+    assert draft_for(drafter, [4] * 50) == draft_for(
+        small(max_draft_tokens=255, token_cost=0), [4] * 50
+    )
+    assert memory_rows(DraftConfig(memory_mb=np.int32(4096)).memory_mb) == memory_rows(4096)
 
 
 def test_bad_constructor_arguments_are_named():

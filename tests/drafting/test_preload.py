@@ -39,6 +39,15 @@ def test_clearing_the_memory_goes_back_to_it():
     assert draft_for(drafter, TEXT[:20]) == before
 
 
+def test_clearing_a_memory_that_nothing_taught_does_not_read_it_again(monkeypatch):
+    drafter = warm(([1, 2], TEXT))
+    generate(drafter, [5])
+    drafter._backend.clear_memory()
+    monkeypatch.delattr(Preload, "requests")
+    drafter._backend.clear_memory()
+    assert draft_for(drafter, TEXT[:20]).tokens == TEXT[20:28]
+
+
 def test_live_traffic_overrules_it():
     drafter = warm(([1], [*TEXT, 7]))
     for _ in range(3):

@@ -8,6 +8,7 @@ from echodraft import DraftConfig, Drafter
 from echodraft.drafting.device import launcher as launcher_module
 from echodraft.drafting.device.launcher import Launcher
 from echodraft.drafting.model import PROBABILITY_ONE
+from echodraft.drafting.preload import Preload
 from echodraft.kernels.drafter.state import SCAN_BLOCK
 
 CONFIG = DraftConfig(max_draft_tokens=3, memory_mb=0.01)
@@ -75,6 +76,20 @@ def test_a_wrong_estimate_of_the_length_changes_no_draft():
         launcher.propose(slots, wanted, longest, 0.1, 1)
         found.append(launcher.state.lanes.tolist())
     assert found[0] == found[1]
+
+
+def test_clearing_goes_back_to_the_preloaded_text_and_reads_it_only_if_need_be(monkeypatch):
+    drafter = Drafter(CONFIG, "triton", _preload=Preload.of([([1], range(40))], 40))
+    launcher = drafter._backend.launcher
+    preloaded = launcher.state.memory.clone()
+    drafter.start(0, [1])
+    drafter.extend(0, [7, 7])
+    drafter.propose([])
+    assert not torch.equal(launcher.state.memory, preloaded)
+    launcher.clear_memory()
+    monkeypatch.delattr(Preload, "requests")
+    launcher.clear_memory()
+    assert torch.equal(launcher.state.memory, preloaded)
 
 
 def test_misuse_is_refused():

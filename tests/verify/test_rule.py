@@ -113,3 +113,11 @@ def test_over_a_grid_of_uniforms_the_emitted_token_follows_p_exactly():
 def test_the_drafter_is_a_draft_provider():
     assert isinstance(Drafter(DraftConfig(memory_mb=0)), DraftProvider)
     assert not isinstance(object(), DraftProvider)
+
+
+@pytest.mark.parametrize("value", [None, 0.5, {"a": 1}, {0.5}, [[1j] * 4], [1j], [[{}] * 4], [{}]])
+@pytest.mark.parametrize("name", ["p_rows", "drafts", "accept_uniforms", "resample_uniforms"])
+def test_an_argument_of_the_wrong_kind_is_named(name, value):
+    call = {"p_rows": [P], "drafts": [0], "accept_uniforms": [0], "resample_uniforms": [0]}
+    with pytest.raises(ValueError, match=name):
+        decide(q_rows=None, **call | {name: value})

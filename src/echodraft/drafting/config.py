@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal
 
+from echodraft.drafting.arguments import as_scalar
 from echodraft.drafting.model import TOKEN_MASK
 
 MAX_DRAFT_TOKENS = 255
@@ -17,6 +18,8 @@ Shape = Literal["chain", "tree"]
 @dataclass(frozen=True, kw_only=True)
 class DraftConfig:
     """How a `Drafter` drafts. A value out of range raises `ValueError`.
+
+    numpy and torch scalars are stored as Python numbers.
 
     Attributes:
         max_draft_tokens: The most tokens in one draft.
@@ -35,21 +38,37 @@ class DraftConfig:
     vocab_size: int = 1_000_000
 
     def __post_init__(self) -> None:
-        check_integer("max_draft_tokens", self.max_draft_tokens, 1, MAX_DRAFT_TOKENS)
-        if self.shape not in ("chain", "tree"):
+        shape = as_scalar(self.shape)
+        if not isinstance(shape, str) or shape not in ("chain", "tree"):
             raise ValueError(f"shape must be 'chain' or 'tree', got {self.shape!r}")
-        check_number("token_cost", self.token_cost, MAX_TOKEN_COST)
-        check_number("memory_mb", self.memory_mb, MAX_MEMORY_MB)
-        check_integer("vocab_size", self.vocab_size, 1, MAX_VOCAB_SIZE)
+        checked = {
+            "max_draft_tokens": check_integer(
+                "max_draft_tokens", self.max_draft_tokens, 1, MAX_DRAFT_TOKENS
+            ),
+            "shape": shape,
+            "token_cost": check_number("token_cost", self.token_cost, MAX_TOKEN_COST),
+            "memory_mb": check_number("memory_mb", self.memory_mb, MAX_MEMORY_MB),
+            "vocab_size": check_integer("vocab_size", self.vocab_size, 1, MAX_VOCAB_SIZE),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
 
 
-def check_integer(name: str, value: object, low: int, high: int) -> None:
-    """Raise `ValueError` unless `value` is an integer from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+def check_integer(name: str, value: object, low: int, high: int) -> int:
+    """`value` as an `int`. Raises `ValueError` unless it is an integer from `low` to `high`."""
+    number = as_scalar(value)
+    if (
+        isinstance(number, bool)
+        or not isinstance(number, Integral)
+        or not low <= int(number) <= high
+    ):
         raise ValueError(f"{name} must be an integer from {low} to {high}, got {value!r}")
+    return int(number)
 
 
-def check_number(name: str, value: object, high: float) -> None:
-    """Raise `ValueError` unless `value` is a number from 0 to `high`."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= high:
+def check_number(name: str, value: object, high: float) -> float:
+    """`value` as an `int` or a `float`. Raises `ValueError` unless it is from 0 to `high`."""
+    number = as_scalar(value)
+    if isinstance(number, bool) or not isinstance(number, Real) or number < 0 or not number <= high:
         raise ValueError(f"{name} must be a number from 0 to {high}, got {value!r}")
+    return int(number) if isinstance(number, Integral) else float(number)

@@ -1,9 +1,12 @@
 """The drafter's public face."""
 
+import copy
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
+from echodraft.drafting.arguments import as_scalar
 from echodraft.drafting.config import MAX_TOKEN_COST, DraftConfig, check_integer, check_number
+from echodraft.drafting.digest import source_digest
 from echodraft.drafting.draft import Draft
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import TokenIds
@@ -17,12 +20,12 @@ def _make_backend(
     name: str, config: DraftConfig, preload: Preload | None
 ) -> "HostBackend | TritonBackend":
     """Backends are imported here, so that `import echodraft` loads no compiler."""
+    if not isinstance(name, str) or name not in ("host", "triton"):
+        raise ValueError(f"backend must be 'host' or 'triton', got {name!r}")
     if name == "host":
         from echodraft.drafting.host.backend import HostBackend
 
         return HostBackend(config, preload)
-    if name != "triton":
-        raise ValueError(f"backend must be 'host' or 'triton', got {name!r}")
     if config.shape != "chain":
         raise ValueError("the 'triton' backend drafts only chains: use 'host' for a tree")
     try:
@@ -32,11 +35,34 @@ def _make_backend(
     return TritonBackend(config, preload)
 
 
+def _key(request_id: Hashable) -> Hashable:
+    if type(request_id) in (str, int):
+        return request_id
+    key = as_scalar(request_id)
+    try:
+        hash(key)
+    except TypeError:
+        raise ValueError(f"a request id must be hashable, got {request_id!r}") from None
+    return key
+
+
+def _keys(request_ids: Iterable[Hashable]) -> list[Hashable]:
+    try:
+        ids = None if isinstance(request_ids, str | bytes) else iter(request_ids)
+    except TypeError:
+        ids = None
+    if ids is None:
+        raise ValueError(f"request_ids must be a list of ids, such as [{request_ids!r}]")
+    return [_key(request_id) for request_id in ids]
+
+
 class Drafter:
     """Guesses each request's next tokens from its own text and from what others generated.
 
     The same calls give the same drafts on every machine. A call that raises `ValueError` or
     `KeyError` has changed nothing. One drafter serves one thread at a time.
+
+    A copy or a pickle is an independent drafter, with the running requests and the memory.
 
     Args:
         config: The settings. By default, `DraftConfig()`.
@@ -54,7 +80,7 @@ class Drafter:
         if config is not None and not isinstance(config, DraftConfig):
             raise ValueError(f"config must be a DraftConfig, got {config!r}")
         self._config = config or DraftConfig()
-        self._backend = _make_backend(backend, self._config, _preload)
+        self._backend = _make_backend(as_scalar(backend), self._config, _preload)
 
     @property
     def config(self) -> DraftConfig:
@@ -63,13 +89,13 @@ class Drafter:
 
     def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str = "") -> None:
         """Begin a request. What it generates is drafted only for requests of the same `scope`."""
-        if not isinstance(scope, str):
+        if not isinstance(scope := as_scalar(scope), str):
             raise ValueError(f"scope must be a string, got {scope!r}")
-        self._backend.start(request_id, prompt_ids, scope)
+        self._backend.start(_key(request_id), prompt_ids, scope)
 
     def extend(self, request_id: Hashable, committed_ids: TokenIds) -> None:
         """Add the tokens that the target model committed, accepted drafts included."""
-        self._backend.extend(request_id, committed_ids)
+        self._backend.extend(_key(request_id), committed_ids)
 
     def propose(
         self,
@@ -85,18 +111,29 @@ class Drafter:
             token_cost: Replaces the configured token cost for this call.
             max_tokens: Lowers the configured `max_draft_tokens` for this call.
         """
-        if isinstance(request_ids, str | bytes):
-            raise ValueError(f"request_ids must be a list of ids, such as [{request_ids!r}]")
         if token_cost is None:
             token_cost = self._config.token_cost
         else:
-            check_number("token_cost", token_cost, MAX_TOKEN_COST)
+            token_cost = check_number("token_cost", token_cost, MAX_TOKEN_COST)
         if max_tokens is None:
             max_tokens = self._config.max_draft_tokens
         else:
-            check_integer("max_tokens", max_tokens, 0, self._config.max_draft_tokens)
-        return self._backend.propose(request_ids, token_cost, max_tokens).split()
+            max_tokens = check_integer("max_tokens", max_tokens, 0, self._config.max_draft_tokens)
+        return self._backend.propose(_keys(request_ids), token_cost, max_tokens).split()
 
     def finish(self, request_id: Hashable) -> None:
         """End a request and free its id. What it generated stays in the shared memory."""
-        self._backend.finish(request_id)
+        self._backend.finish(_key(request_id))
+
+    def __copy__(self) -> Self:
+        """Sharing the backend would let one drafter end the other's requests."""
+        return copy.deepcopy(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"digest": source_digest(__name__)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Compiled code checks no bounds, so it must never meet another release's arrays.
+        if state.pop("digest", None) != source_digest(__name__):
+            raise ValueError("this Drafter was pickled by another version of echodraft")
+        vars(self).update(state)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.drafting.arguments import as_array
+
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 
 _INT32_MAX = np.iinfo(np.int32).max
@@ -14,20 +16,26 @@ _INT32_MAX = np.iinfo(np.int32).max
 
 def append_tokens(history: "array[int]", token_ids: TokenIds) -> None:
     """Append ids to an int32 array, or raise `ValueError` and leave it as it was."""
-    # Drafts are a few Python integers, for which numpy takes ten times as long.
-    if type(token_ids) is list:
-        try:
-            history.fromlist(token_ids)
-        except (TypeError, OverflowError):
-            pass  # as_int32 folds what is too large and names what is no integer
-        else:
-            return
-    history.frombytes(as_int32(token_ids).data.cast("B"))
+    if not _append_list(history, token_ids):
+        history.frombytes(as_int32(token_ids).data.cast("B"))
+
+
+def _append_list(history: "array[int]", token_ids: TokenIds) -> bool:
+    """The usual case, a list of int32 values, for which numpy takes ten times as long."""
+    if type(token_ids) is not list:
+        return False
+    try:
+        history.fromlist(token_ids)
+    except (TypeError, OverflowError, RuntimeError):
+        return False  # numpy folds what is too large and names what is no integer
+    return True
 
 
 def as_int32(token_ids: TokenIds) -> NDArray[np.int32]:
     """A contiguous int32 array. Ids that do not fit are folded onto negative ones."""
-    ids = np.asarray(token_ids)
+    if _append_list(listed := array("i"), token_ids):
+        return np.frombuffer(listed, np.int32)
+    ids = as_array("token ids", token_ids)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(
             f"token ids must be a flat list or array of integers, got {type(token_ids).__name__} "

@@ -1,11 +1,14 @@
 """One speculative round over a chain of drafts."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from echodraft.drafting.arguments import as_array
 
 Rows = Sequence[ArrayLike] | NDArray[Any]
 
@@ -47,7 +50,7 @@ def decide(
 
     Draft x is accepted when u < p(x) / q(x), and rejected when q(x) is 0. The first rejection ends
     the round with a token drawn from the normalised positive part of p - q. Rows past that one, or
-    past the last draft, are not read.
+    past the last draft, are not read. Tensors of any type and on any device serve as arrays.
 
     Args:
         p_rows: [at least drafts, vocabulary]: the target's distribution at each draft's position.
@@ -86,19 +89,36 @@ def _draw(weights: NDArray[np.float64], uniform: float) -> int:
 
 
 def _checked_drafts(drafts: ArrayLike, p_rows: Rows, q_rows: Rows | None) -> tuple[int, ...]:
-    ids = np.asarray(drafts)
+    ids = as_array("drafts", drafts)
     if ids.size == 0:
         raise ValueError("a round needs at least one draft")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise ValueError(f"drafts must be a flat list of integers, got {drafts!r}")
-    for name, rows in (("p_rows", p_rows), ("q_rows", q_rows)):
-        if rows is not None and len(rows) < len(ids):
-            raise ValueError(f"there are {len(ids)} drafts, but {name} has {len(rows)} rows")
+    _check_row_count("p_rows", p_rows, len(ids))
+    if q_rows is not None:
+        _check_row_count("q_rows", q_rows, len(ids))
     return tuple(ids.tolist())
 
 
+def _check_row_count(name: str, rows: Rows, drafts: int) -> None:
+    try:
+        if len(rows) < drafts:
+            raise ValueError(f"there are {drafts} drafts, but {name} has {len(rows)} rows")
+        rows[0]
+    except (TypeError, KeyError):
+        raise ValueError(f"{name} must be [rows, vocabulary], got {type(rows).__name__}") from None
+
+
+def _as_float64(name: str, values: object) -> NDArray[np.float64]:
+    array = as_array(name, values)
+    if array.dtype.kind != "c":  # numpy would drop the imaginary part
+        with suppress(TypeError, ValueError, OverflowError):
+            return array.astype(np.float64, copy=False)
+    raise ValueError(f"{name} must hold real numbers, got {array.dtype}")
+
+
 def _checked_vocab_size(tokens: tuple[int, ...], p_rows: Rows) -> int:
-    shape = np.shape(p_rows[0])
+    shape = as_array("p_rows[0]", p_rows[0]).shape
     if len(shape) != 1:
         raise ValueError(f"p_rows must be [rows, vocabulary], but its first row has shape {shape}")
     for token in tokens:
@@ -108,7 +128,7 @@ def _checked_vocab_size(tokens: tuple[int, ...], p_rows: Rows) -> int:
 
 
 def _checked_uniforms(name: str, uniforms: ArrayLike, count: int) -> list[float]:
-    values = np.asarray(uniforms, np.float64)
+    values = _as_float64(name, uniforms)
     if values.ndim != 1 or len(values) < count:
         raise ValueError(f"{name} needs a value for each of {count} drafts, got {uniforms!r}")
     if not ((values >= 0) & (values < 1)).all():
@@ -117,7 +137,7 @@ def _checked_uniforms(name: str, uniforms: ArrayLike, count: int) -> list[float]
 
 
 def _checked_row(name: str, rows: Rows, index: int, vocab_size: int) -> NDArray[np.float64]:
-    row = np.asarray(rows[index], np.float64)
+    row = _as_float64(f"{name}[{index}]", rows[index])
     if row.shape != (vocab_size,):
         raise ValueError(f"{name}[{index}] has shape {row.shape}, not ({vocab_size},)")
     if not (np.isfinite(row) & (row >= 0)).all():

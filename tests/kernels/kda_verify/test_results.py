@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -61,6 +62,14 @@ def test_gates_need_no_leading_one_and_preactivated_ones_no_parameters():
     call = kda.make_call(kda.Case("preactivated"), DEVICE)
     bare = {"a": call["a"][0], "b": call["b"][0], "A_log": None, "dt_bias": None}
     assert torch.equal(kda_target_verify(**call | bare), kda_target_verify(**call))
+
+
+@pytest.mark.parametrize("scalar", [np.int8, np.array, torch.tensor])
+def test_options_may_be_numpy_or_torch_scalars(scalar):
+    case = kda.Case(lower_bound=-5, key_size=16, value_size=16)
+    call = kda.make_call(case, DEVICE) | case.options
+    scalars = {name: scalar(value) for name, value in call.items() if not torch.is_tensor(value)}
+    assert torch.equal(kda_target_verify(**call | scalars), kda_target_verify(**call))
 
 
 def test_an_empty_batch_launches_nothing():

@@ -1,6 +1,8 @@
 """The Triton backend for callers that hand over token ids: it keeps their history on the device."""
 
+import copy
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +38,11 @@ class TritonBackend:
         self._sizes: dict[int, int] = {}  # of the slots in use
         self._unsettled: dict[int, int] = {}
         self._retired: list[int] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """multiprocessing shares a tensor's memory with the receiver, so hand it copies."""
+        tensors = {name: vars(self)[name] for name in ("_tokens", "_lengths", "launcher")}
+        return vars(self) | copy.deepcopy(tensors)
 
     def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str) -> None:
         if request_id in self._slots:

@@ -41,7 +41,7 @@ class Launcher:
     ) -> None:
         self._config, self._preload = config, preload
         self._device = tokens.device
-        self._depth = int(config.max_draft_tokens)
+        self._depth = config.max_draft_tokens
         rows = m.memory_rows(config.memory_mb)
         self.state = s.State(
             # An empty tensor has no address to hand to a kernel.
@@ -53,7 +53,7 @@ class Launcher:
             embeddings=torch.from_numpy(load_prior()).to(self._device),
             tables=torch.tensor([*map(int, s.TABLES)], dtype=torch.int32, device=self._device),
             memory_rows=tl.constexpr(rows),
-            vocab_size=tl.constexpr(int(config.vocab_size)),
+            vocab_size=tl.constexpr(config.vocab_size),
             max_draft_tokens=tl.constexpr(self._depth),
             preloaded=tl.constexpr(preload is not None),
             constants_digest=tl.constexpr(s.CONSTANTS_DIGEST),
@@ -120,6 +120,8 @@ class Launcher:
     def clear_memory(self) -> None:
         """Forget what requests taught, and start again from the preloaded text, if any."""
         state = self.state
+        if self._preload is not None and not state.clocks.any():
+            return  # nothing was taught, and a large text takes seconds
         for learned in (state.memory, state.overflow, state.learned, state.clocks):
             learned.zero_()
         self._take_in_preload()

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,16 @@ from echodraft.drafting.host import state as layout
 from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.host.grow import propose
 from echodraft.drafting.host.settle import open_request, settle
-from echodraft.drafting.host.state import PADDING, TOKEN_BYTES, State, aligned_zeros
+from echodraft.drafting.host.state import PADDING, TOKEN_BYTES, State, aligned_copy, aligned_zeros
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.prior import load_prior
 from echodraft.drafting.tokens import TokenIds, append_tokens
 
 _PADDING = array("i", [m.PADDING_TOKEN] * PADDING)
+
+
+def _table_of(corpora: Sequence[Corpus]) -> NDArray[np.int64]:
+    return np.array([corpus.descriptor for corpus in corpora], np.int64).reshape(-1, 3)
 
 
 class HostBackend:
@@ -45,7 +50,7 @@ class HostBackend:
         self._retired_bytes = 0
         self._updates = np.empty(0, layout.UPDATE)
         self._corpora: tuple[Corpus, ...] = ()
-        self._corpus_table = np.empty((0, 3), np.int64)
+        self._corpus_table = _table_of(self._corpora)
 
         rows = m.memory_rows(config.memory_mb)
         depth = config.max_draft_tokens
@@ -61,12 +66,23 @@ class HostBackend:
             ballot=aligned_zeros((1,), layout.BALLOT),
             nodes=np.zeros((depth + 1) * (m.MAX_CANDIDATES + 1), layout.NODE),
             path=np.zeros(m.WINDOW + depth, np.int32),
-            vocab_size=int(config.vocab_size),
+            vocab_size=config.vocab_size,
             preloaded=preload is not None,
         )
         self.state.embeddings[:] = load_prior() if prior is None else prior
         self._compile()
         self._take_in_preload()
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """In a copy, the addresses that compiled code follows still point into the original."""
+        vars(self).update(fields)
+        self.state = State._make(
+            aligned_copy(part) if isinstance(part, np.ndarray) else part for part in self.state
+        )
+        self._updates = np.empty(0, layout.UPDATE)
+        for slot in self._histories:
+            self.state.requests["address"][slot], _ = self._locate(slot)
+        self._corpus_table = _table_of(self._corpora)
 
     def _compile(self) -> None:
         """Run each compiled function on nothing, so that no request waits for the compiler."""
@@ -122,11 +138,13 @@ class HostBackend:
         """Draft from these corpora, and no others, from the next step on."""
         if tuple(corpora) != self._corpora:
             self._corpora = tuple(corpora)  # the table holds their addresses
-            self._corpus_table = np.array([c.descriptor for c in corpora], np.int64).reshape(-1, 3)
+            self._corpus_table = _table_of(corpora)
 
     def clear_memory(self) -> None:
         """Forget what requests taught, and start again from the preloaded text, if any."""
         self._settle()
+        if not self.state.clocks["tokens"].any():
+            return  # nothing was taught, and a large text takes seconds
         for learned in (
             self.state.slots,
             self.state.overflow,

@@ -20,10 +20,13 @@ class Corpus:
         np.maximum(ids, NO_TOKEN, out=text)
         positions = np.flatnonzero(text != NO_TOKEN).astype(np.int32)
         keys = np.empty(len(positions), np.int64)
-        address = self._tokens[PADDING:].ctypes.data
-        fill_context_keys(address, positions, keys)
+        fill_context_keys(text.ctypes.data, positions, keys)
         self._order = positions[np.argsort(keys, kind="stable")]
-        self.descriptor = (address, self._order.ctypes.data, len(self._order))
+
+    @property
+    def descriptor(self) -> tuple[int, int, int]:
+        """What compiled code sees. It is not stored, because a copy has other addresses."""
+        return self._tokens[PADDING:].ctypes.data, self._order.ctypes.data, len(self._order)
 
     def __len__(self) -> int:
         return len(self._tokens) - PADDING - 1

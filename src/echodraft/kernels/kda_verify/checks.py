@@ -1,6 +1,8 @@
 """Refuse a call that the kernel cannot serve. No check reads a tensor's values."""
 
 import math
+from numbers import Real
+from typing import Any
 
 import torch
 
@@ -12,6 +14,11 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INDICES = (torch.int32, torch.int64)
 
 
+def as_python(option: Any) -> Any:
+    """The item of a numpy or torch scalar, which Triton would refuse or take for a pointer."""
+    return option.item() if getattr(option, "ndim", None) == 0 else option
+
+
 def check_options(
     steps: int, preactivated: bool, lower_bound: float | None, precompute: bool, value_block: int
 ) -> None:
@@ -21,8 +28,10 @@ def check_options(
         raise ValueError(f"value_block_size must be 32, 64 or 128, got {value_block!r}")
     if lower_bound is not None and preactivated:
         raise ValueError("lower_bound would be applied twice: preactivated gates already hold it")
-    if lower_bound is not None and not -math.inf < lower_bound < 0:
-        raise ValueError(f"lower_bound must be negative and finite, got {lower_bound}")
+    if lower_bound is not None and not (
+        isinstance(lower_bound, Real) and -math.inf < lower_bound < 0
+    ):
+        raise ValueError(f"lower_bound must be negative and finite, got {lower_bound!r}")
     if precompute and preactivated:
         raise ValueError("precompute_raw_gates needs raw gates, but these are preactivated")
     if precompute and steps > MAX_PRECOMPUTED_STEPS:
@@ -30,6 +39,12 @@ def check_options(
             f"precompute_raw_gates takes at most {MAX_PRECOMPUTED_STEPS} positions, "
             f"but cache_steps is {steps}"
         )
+
+
+def check_tensors(**arguments: object) -> None:
+    for name, argument in arguments.items():
+        if not isinstance(argument, torch.Tensor):
+            raise ValueError(f"{name} must be a tensor, got {type(argument).__name__}")
 
 
 def check_tokens(
@@ -84,6 +99,7 @@ def flat_gate_parameters(
     for name, tensor, size in ("A_log", a_log, heads), ("dt_bias", dt_bias, heads * key_size):
         if tensor is None:
             raise ValueError(f"raw gates need {name}")
+        check_tensors(**{name: tensor})
         flat = tensor.contiguous().view(-1)
         _check(name, flat, a.device, (size,))
         parameters.append(flat)

@@ -64,13 +64,19 @@ def kda_target_verify(
     Raises:
         ValueError: The arguments do not fit together. Nothing has been written.
     """
+    cache_steps, lower_bound, value_block_size = map(
+        checks.as_python, (cache_steps, lower_bound, value_block_size)
+    )
     checks.check_options(
         cache_steps, gates_are_preactivated, lower_bound, precompute_raw_gates, value_block_size
     )
-    a = a.squeeze(0) if a.ndim == 4 else a
-    b = b.squeeze(0) if b.ndim == 3 else b
     states, snapshots = initial_state_source, intermediate_states_buffer
     slots, rows = initial_state_indices, intermediate_state_indices
+    checks.check_tensors(q=q, k=k, v=v, a=a, b=b)
+    checks.check_tensors(initial_state_source=states, initial_state_indices=slots)
+    checks.check_tensors(intermediate_states_buffer=snapshots, intermediate_state_indices=rows)
+    a = a.squeeze(0) if a.ndim == 4 else a
+    b = b.squeeze(0) if b.ndim == 3 else b
     checks.check_tokens(q, k, v, a, b, cache_steps)
     checks.check_states(q, v, states, slots, snapshots, rows, cache_steps)
     if gates_are_preactivated:
