@@ -1,43 +1,71 @@
-"""Which step shapes a loaded vLLM model takes. What is not known to be safe gets the stock shape."""
+"""Which step shapes a loaded vLLM model takes. What is not known to be safe gets stock's shape."""
 
-from enum import IntEnum
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
+from echodraft.plugin.vllm.backend_rules import Shape, Support, qualified_name
+from echodraft.plugin.vllm.backend_table import BUILDERS, COMPOSITE, MODEL_STATES, WRAPPERS
 
-class Shape(IntEnum):
-    """The widths that a step's decode requests may have. Each shape includes those below it."""
-
-    FIXED = 0
-    UNIFORM = 1
-    RAGGED = 2
-
-
-class Support(NamedTuple):
-    shape: Shape
-    reason: str
-
-
-_BACKENDS = "vllm.v1.attention.backends"
-BUILDERS = {
-    f"{_BACKENDS}.mla.triton_mla.TritonMLAMetadataBuilder": Support(
-        Shape.UNIFORM, "takes rows of unequal width for prefills"
-    ),
-    f"{_BACKENDS}.mamba2_attn.Mamba2AttentionMetadataBuilder": Support(Shape.RAGGED, "takes any"),
-    f"{_BACKENDS}.gdn_attn.GDNAttentionMetadataBuilder": Support(Shape.RAGGED, "takes any"),
-}
+__all__ = ["BUILDERS", "Shape", "Support", "supported_shape"]
 
 
 def supported_shape(runner: Any) -> Support:
-    """The most that all of a runner's backends take. Call it after `initialize_kv_cache`."""
-    groups = [group for groups in runner.attn_groups for group in groups]
-    return min(_builder_support(group.get_metadata_builder(0)) for group in groups)
+    """The most that a runner's backends, model and options all take, and what limits it.
+
+    Call it after `initialize_kv_cache`. It reads only what vLLM derives from the configuration
+    and the kind of device, so tensor-parallel ranks agree.
+
+    Raises:
+        StartupError: If a backend would verify drafts wrongly at every shape.
+    """
+    limits = [
+        support
+        for groups in runner.attn_groups
+        for group in groups
+        for builder in group.metadata_builders
+        for support in _builder_limits(builder, type(builder))
+    ]
+    limits += (
+        Support(Shape.FIXED, f"{name} is not checked at other widths")
+        for name in _unchecked_features(runner)
+    )
+    no_cache = Support(Shape.FIXED, "the model has no attention or state backend")
+    return min(limits, key=lambda support: support.shape, default=no_cache)
 
 
-def _builder_support(builder: Any) -> Support:
-    cls = type(builder)
-    row = BUILDERS.get(f"{cls.__module__}.{cls.__name__}")
-    if row is not None:
-        return Support(row.shape, f"{cls.__name__} {row.reason}")
-    if getattr(vars(cls).get("_cudagraph_support"), "name", None) == "ALWAYS":
-        return Support(Shape.RAGGED, f"{cls.__name__} declares that it takes any batch")
-    return Support(Shape.FIXED, f"{cls.__name__} is not a backend that echodraft knows")
+def _builder_limits(builder: Any, cls: type) -> Iterator[Support]:
+    name = qualified_name(cls)
+    if name in WRAPPERS:
+        yield from _builder_limits(builder, cls.__bases__[0])
+    elif name == COMPOSITE:
+        for part in builder.general_builder, builder.causal_builder:
+            yield from _builder_limits(part, type(part))
+    elif (row := BUILDERS.get(name)) is not None:
+        shape, reason = row if isinstance(row, Support) else row(builder)
+        backend = cls.__name__.removesuffix("Builder").removesuffix("Metadata")
+        yield Support(shape, f"{backend} {reason}")
+    # An inherited declaration says nothing of what the subclass changed.
+    elif getattr(vars(cls).get("_cudagraph_support"), "name", None) == "ALWAYS":
+        yield Support(Shape.RAGGED, f"{cls.__name__} declares that it takes any batch")
+    else:
+        yield Support(Shape.FIXED, f"{cls.__name__} is not a backend that echodraft knows")
+
+
+def _unchecked_features(runner: Any) -> list[str]:
+    config, state = runner.vllm_config, type(runner.model_state)
+    parallel = config.parallel_config
+    in_use = {
+        state.__name__: qualified_name(state) not in MODEL_STATES,
+        # These four split a batch, or a context, in ways of their own.
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "microbatching (--enable-dbo)": parallel.use_ubatching,
+        "HiSparse": config.attention_config.hisparse_config is not None,
+        # These three have kernels that are built for the full width.
+        "--monokernel": config.kernel_config.monokernel,
+        "--use-replayssm on KDA": config.cache_config.use_kda_recoverssm,
+        "--use-replayssm on FlashInfer": config.use_flashinfer_replayssm,
+        # Its worker asserts that only a rejected row leaves a gap in a request's positions.
+        "--enable-return-routed-experts": config.aux_output_config.enabled,
+    }
+    return [name for name, used in in_use.items() if used]
