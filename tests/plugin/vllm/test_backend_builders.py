@@ -1,0 +1,177 @@
+"""The table's shapes, on vLLM's real metadata builders."""
+
+import pytest
+import torch
+
+from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.vllm.backends import Shape, supported_shape
+from tests.rigs.vllm_builders import MAX_GRAPH_TOKENS, MAX_REQUESTS, make_builder, make_config
+from tests.rigs.vllm_steps import Request, Runner, leaves
+
+# Each case is a builder, the GPU's compute capability and the longest draft.
+RAGGED = [
+    *(("FlashAttention", sm, 8) for sm in (80, 90, 100)),
+    ("FlashInfer", 90, 8),
+    ("FlashInfer", 120, 8),
+    ("TritonAttention", 90, 8),
+    ("FlexAttention", 90, 8),
+    ("RocmAttention", 94, 8),
+    ("RocmAiterUnifiedAttention", 94, 8),
+    ("RocmSegmentedAttention", 94, 8),
+    ("AiterFlashAttention", 94, 8),
+    ("FlashAttnMLA", 90, 8),
+    ("FlashInferMLA", 100, 8),
+    ("FlashAttnMLASparse", 90, 8),
+    ("FlashInferMLASparse", 120, 8),
+    ("FlashInferMLASparseTRTLLM", 100, 8),
+    ("FlashAttnMLASparseFA4", 100, 8),
+    ("ROCMAiterMLASparse", 94, 8),
+    ("DeepseekV32Indexer", 90, 8),
+    ("DeepseekV32Indexer", 100, 3),
+]
+RECURRENT = [
+    (name, 90, 8)
+    for name in (
+        "Mamba2Attention",
+        "ShortConvAttention",
+        "GDNAttention",
+        "KimiK3KDA",
+        "KimiK3ROCmKDA",
+    )
+]
+# Ragged rows would reach a prefill path that trusts the host's lengths.
+UNIFORM_OR_WRONG = [
+    ("TritonMLA", 80, 8),
+    ("FlashMLA", 90, 8),
+    ("AiterMLA", 94, 8),
+    ("TokenspeedMLA", 100, 8),
+    ("FlashMLASparse", 90, 8),
+    ("DeepseekV32Indexer", 90, 3),
+]
+# Ragged rows would reach a prefill kernel.
+UNIFORM_OR_SLOW = [("FlashInfer", 80, 8), ("FlashInfer", 100, 8), ("RocmRdna", 110, 7)]
+UNIFORM = UNIFORM_OR_WRONG + UNIFORM_OR_SLOW
+ALL = RAGGED + RECURRENT + UNIFORM
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: "{}-sm{}-k{}".format(*case))
+
+
+@pytest.fixture
+def runner(monkeypatch, case):
+    backend, sm, depth = case
+    return Runner(make_builder(monkeypatch, backend, sm, make_config(depth)))
+
+
+def decodes(widths, full_width):
+    """Their last steps committed anything from one token to a whole draft, whatever this width."""
+    accepted = [1, full_width, 2, full_width - 1]
+    return [Request(w, 30 + 7 * i, accepted[i % 4]) for i, w in enumerate(widths)]
+
+
+def steps(shape, full_width):
+    """Steps of a shape, alone and with prefills, in the order in which a scheduler lists them."""
+    patterns = [[width] * 3 for width in (1, 2, 3, full_width)]
+    if shape is Shape.RAGGED:
+        patterns += [[1, full_width, 2, 1], [3, 1, 2], [2, 1, 1]]
+    for widths in patterns:
+        running = decodes(widths, full_width)
+        yield running
+        # A chunk that continues a prompt may be listed before a decode. A new prompt never is.
+        yield [Request(full_width, 16), Request(widths[0], 32), *running, Request(1, 0)]
+        yield [Request(1, 16), *running, Request(full_width, 0), Request(140, 0)]
+
+
+def contents(metadata):
+    """What the kernels get, less the bounds on length, which may be too high."""
+
+    def content(value):
+        if isinstance(value, torch.Tensor):
+            return None if value.is_floating_point() else value.tolist()
+        return getattr(value, "seq_lens", value if isinstance(value, int) else None)
+
+    # RDNA reads only the prefills' host lengths. Flex lists pages up to the bound, and masks them.
+    bounds = ("max_seq_len", "seq_lens_cpu", "persistent_kv_indices")
+    return {path: content(value) for path, value in leaves(metadata) if not path.endswith(bounds)}
+
+
+def differences(first, second):
+    return {path for path in first | second if first.get(path) != second.get(path)}
+
+
+def faults(runner, requests):
+    """The decodes that are taken for prefills, and the fields that follow the host's lengths."""
+    exact = contents(runner.step(requests, overstate=False)[1])
+    ordered, metadata = runner.step(requests)
+    count = getattr(metadata, "num_spec_decodes", 0) or getattr(metadata, "num_decodes", None)
+    prefills = [] if count is None else ordered[count:]
+    return [r for r in prefills if r.accepted], differences(exact, contents(metadata))
+
+
+@over(ALL)
+def test_no_decode_reaches_a_prefill_path_or_the_hosts_lengths(runner, case):
+    shape = supported_shape(runner).shape
+    assert shape is (Shape.UNIFORM if case in UNIFORM else Shape.RAGGED)
+    for requests in steps(shape, runner.full_width):
+        assert faults(runner, requests) == ([], set()), requests
+
+
+@over(UNIFORM)
+def test_ragged_steps_break_the_uniform_backends(runner, case):
+    requests = decodes([runner.full_width, 3, 2], runner.full_width)
+    as_prefills, misled = faults(runner, requests)
+    assert len(as_prefills) == 2
+    assert bool(misled) == (case in UNIFORM_OR_WRONG)
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("CutlassMLA", 1), ("TritonMLA", 2)])
+def test_mla_with_no_decode_path_for_drafts_needs_sync_scheduling(monkeypatch, backend, ranks):
+    runners = []
+    for async_scheduling in True, False:
+        config = make_config(8, async_scheduling)
+        with monkeypatch.context() as parallel:
+            parallel.setattr(config.parallel_config, "decode_context_parallel_size", ranks)
+            runners.append(Runner(make_builder(monkeypatch, backend, 100, config)))
+    _, misled = faults(runners[0], decodes([9, 9, 9], 9))
+    assert ".prefill.chunked_context.context_lens" in misled, "at stock's own shape"
+    with pytest.raises(StartupError, match=f"{backend}.*--no-async-scheduling"):
+        supported_shape(runners[0])
+    assert supported_shape(runners[1]) == (Shape.UNIFORM, f"{backend} verifies drafts as prefills")
+
+
+@over(RECURRENT)
+def test_each_state_resumes_from_its_last_accepted_token(runner):
+    for requests in steps(Shape.RAGGED, runner.full_width):
+        ordered, metadata = runner.step(requests)
+        resumed = metadata.num_accepted_tokens.tolist()
+        rows = [r for r in ordered if r.accepted or (r.tokens == 1 and r.context)]
+        assert resumed == [max(request.accepted, 1) for request in rows], requests
+
+
+def baked_in(metadata):
+    """What a graph keeps of the metadata that it was captured with."""
+
+    def identity(value):
+        if isinstance(value, torch.Tensor):
+            return value.data_ptr(), value.shape
+        return id(value) if hasattr(value, "plan") else value if isinstance(value, int) else None
+
+    return {path: identity(value) for path, value in leaves(metadata)}
+
+
+@over(ALL)
+def test_a_narrow_graph_sees_its_step_as_well_as_a_stock_graph_does(runner):
+    """Some fields are the host's alone, and differ from capture to replay at the full width too."""
+    full = runner.full_width
+    # The largest at each width, and pairs that share a request count or a token count.
+    graphs = [(min(MAX_GRAPH_TOKENS // width, MAX_REQUESTS), width) for width in (full, 3, 2, 1)]
+    graphs += [(3, 1), (3, 2), (6, 1), (2, 3)]
+    captured = {graph: runner.capture(*graph) for graph in graphs}
+    stale = {}
+    for size, width in graphs:
+        before = baked_in(captured[size, width])
+        _, metadata = runner.step(decodes([width] * (size - 1), full), graph_size=size)
+        stale[size, width] = differences(before, baked_in(metadata))
+    for graph in graphs:
+        assert stale[graph] <= stale[graphs[0]], graph

@@ -1,0 +1,186 @@
+"""The table against vLLM's source, and what a runner's backends, model and options add up to."""
+
+import ast
+import functools
+import pkgutil
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import vllm
+from vllm.config.mamba import MambaBackendEnum
+from vllm.v1.attention.backend import AttentionCGSupport
+
+from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.vllm.backend_rules import STATE_LAYERS
+from echodraft.plugin.vllm.backend_table import COMPOSITE, MODEL_STATES, WRAPPERS
+from echodraft.plugin.vllm.backends import BUILDERS, Shape, supported_shape
+from tests.rigs.vllm_builders import LAYER, bare, make_builder, make_config
+from tests.rigs.vllm_steps import Runner
+
+SITE = Path(vllm.__file__).parent.parent
+
+
+def classes_in(path):
+    """(qualified name, the bare names of its bases) for each class, nested ones too."""
+    module = ".".join(path.relative_to(SITE).with_suffix("").parts)
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.ClassDef):
+            bases = (re.sub(r"\[.*", "", ast.unparse(base)) for base in node.bases)
+            yield f"{module}.{node.name}", {base.rpartition(".")[2] for base in bases}
+
+
+@functools.cache
+def shipped_builders():
+    """From the source, since most load only with a vendor's libraries."""
+    declares = re.compile(rb"^ *class \w+\([^:]*[bB]uilder", re.MULTILINE)
+    paths = (path for path in (SITE / "vllm").rglob("*.py") if declares.search(path.read_bytes()))
+    classes = dict(item for path in paths for item in classes_in(path))
+    found, parents = set(), {"AttentionMetadataBuilder", "underlying_builder"}
+    while new := {name for name, bases in classes.items() if bases & parents} - found:
+        found |= new
+        parents |= {name.rpartition(".")[2] for name in new}
+    return found
+
+
+def test_the_table_has_every_builder_of_vllm_and_no_other():
+    assert {*BUILDERS, *WRAPPERS, COMPOSITE} == shipped_builders()
+
+
+def test_the_layers_and_model_states_that_we_name_exist():
+    for name in STATE_LAYERS | MODEL_STATES:
+        module, _, cls = name.rpartition(".")
+        source = (SITE / module.replace(".", "/")).with_suffix(".py").read_text()
+        assert f"\nclass {cls}(" in source, name
+
+
+def shape_of(*builders):
+    runner = Runner(builders[0])
+    groups = (SimpleNamespace(metadata_builders=[builder]) for builder in builders[1:])
+    # The layers of a draft model may be in a group with no builder.
+    runner.attn_groups.append([*groups, SimpleNamespace(metadata_builders=[])])
+    return supported_shape(runner)
+
+
+def test_the_most_limited_backend_decides_and_is_named(monkeypatch):
+    builders = [make_builder(monkeypatch, name) for name in ("TritonAttention", "TritonMLA")]
+    assert shape_of(builders[0]).shape is Shape.RAGGED
+    reason = "TritonMLA takes requests of unequal widths for prefills"
+    assert shape_of(*builders) == shape_of(*builders[::-1]) == (Shape.UNIFORM, reason)
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape"),
+    [
+        ({}, Shape.FIXED),
+        ({"_cudagraph_support": AttentionCGSupport.UNIFORM_BATCH}, Shape.FIXED),
+        ({"_cudagraph_support": AttentionCGSupport.ALWAYS}, Shape.RAGGED),
+    ],
+)
+def test_an_unknown_backend_inherits_nothing(monkeypatch, declared, shape):
+    builder = make_builder(
+        monkeypatch, "TritonAttention", derive=lambda cls: type("Mine", (cls,), declared)
+    )
+    assert builder._cudagraph_support is declared.get(
+        "_cudagraph_support", AttentionCGSupport.ALWAYS
+    )
+    support = shape_of(builder)
+    assert support.shape is shape
+    assert support.reason.startswith("Mine ")
+
+
+@pytest.mark.parametrize(("sm", "shape"), [(90, Shape.RAGGED), (100, Shape.UNIFORM)])
+@pytest.mark.parametrize(
+    ("factory", "arguments"),
+    [
+        ("v1.attention.backends.utils.create_fast_prefill_custom_backend", {"prefix": "Fast"}),
+        (
+            "model_executor.layers.attention.chunked_local_attention"
+            ".create_chunked_local_attention_backend",
+            {"attention_chunk_size": 32},
+        ),
+        (
+            "model_executor.layers.attention.static_sink_attention"
+            ".create_static_sink_attention_backend",
+            {"sink_len": 16},
+        ),
+    ],
+    ids=["fast prefill", "chunked local", "static sink"],
+)
+def test_a_wrapper_takes_what_its_backend_takes(monkeypatch, factory, arguments, sm, shape):
+    def wrap(cls):
+        backend = pkgutil.resolve_name(f"{cls.__module__}.FlashInferBackend")
+        create = pkgutil.resolve_name(f"vllm.{factory}")
+        return create(underlying_attn_backend=backend, **arguments).get_builder_cls()
+
+    assert shape_of(make_builder(monkeypatch, "FlashInfer", sm, derive=wrap)).shape is shape
+
+
+@pytest.mark.parametrize(("sm", "shape"), [(90, Shape.RAGGED), (100, Shape.UNIFORM)])
+def test_a_composite_takes_what_both_its_parts_take(monkeypatch, sm, shape):
+    def compose(_):
+        backend = "vllm.v1.attention.backends.triton_flashinfer.TritonFlashInferBackend"
+        return pkgutil.resolve_name(backend).get_builder_cls()
+
+    assert shape_of(make_builder(monkeypatch, "FlashInfer", sm, derive=compose)).shape is shape
+
+
+def test_a_state_backend_is_only_as_safe_as_its_layers(monkeypatch):
+    from vllm.models.nemotron_shortcut.nvidia.gdp import NemotronShortcutGDPMixer
+
+    builder = make_builder(monkeypatch, "GDNAttention")
+    layers = builder.vllm_config.compilation_config.static_forward_context
+    monkeypatch.setitem(layers, LAYER, bare(NemotronShortcutGDPMixer))
+    shape, reason = shape_of(builder)
+    assert shape is Shape.FIXED
+    assert "NemotronShortcutGDPMixer" in reason
+
+
+def test_gdn_on_sycl_gets_the_stock_shape(monkeypatch):
+    builder = make_builder(monkeypatch, "GDNAttention")
+    layer = builder.vllm_config.compilation_config.static_forward_context[LAYER]
+    builder.device = SimpleNamespace(type="xpu")
+    for layer.gdn_xpu_backend, shape in ("sycl", Shape.FIXED), ("triton", Shape.RAGGED):
+        assert shape_of(builder).shape is shape
+
+
+def test_turboquant_needs_sync_scheduling(monkeypatch):
+    with pytest.raises(StartupError, match=r"TurboQuant.*--no-async-scheduling"):
+        shape_of(make_builder(monkeypatch, "TurboQuant"))
+    builder = make_builder(monkeypatch, "TurboQuant", config=make_config(8, False))
+    assert shape_of(builder).shape is Shape.FIXED
+
+
+def test_an_unknown_model_state_gets_the_stock_shape(monkeypatch):
+    runner = Runner(make_builder(monkeypatch, "TritonAttention"))
+    runner.model_state = bare(type("MyState", (type(runner.model_state),), {}))
+    assert supported_shape(runner) == (Shape.FIXED, "MyState is not checked at other widths")
+
+
+REPLAY = {"cache_config.use_replayssm": True}
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"parallel_config.decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
+        ({"parallel_config.prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
+        ({"parallel_config.enable_dbo": True}, "--enable-dbo"),
+        ({"attention_config.hisparse_config": object()}, "HiSparse"),
+        ({"kernel_config.monokernel": True}, "--monokernel"),
+        ({"aux_output_config.enable_return_routed_experts": True}, "routed-experts"),
+        (REPLAY | {"cache_config.use_kda_recoverssm": True}, "on KDA"),
+        (REPLAY | {"mamba_config.backend": MambaBackendEnum.FLASHINFER}, "on FlashInfer"),
+        (REPLAY, None),
+        ({"parallel_config.tensor_parallel_size": 2}, None),
+    ],
+)
+def test_options_that_limit_the_shape_are_named(monkeypatch, settings, named):
+    runner = Runner(make_builder(monkeypatch, "Mamba2Attention"))
+    for path, value in settings.items():
+        section, name = path.split(".")
+        monkeypatch.setattr(getattr(runner.vllm_config, section), name, value)
+    shape, reason = supported_shape(runner)
+    assert shape is (Shape.FIXED if named else Shape.RAGGED)
+    assert (named or "Mamba2") in reason

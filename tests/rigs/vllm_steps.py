@@ -1,0 +1,105 @@
+"""Our steps, taken through vLLM's own model state to one of its metadata builders."""
+
+import dataclasses
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm.config.compilation import CUDAGraphMode
+from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.utils import AttentionGroup
+
+from echodraft.plugin.vllm.hooks import TRIM_HOOKS, install_once
+from tests.rigs.vllm_builders import CPU, LAYER, MAX_MODEL_LEN, MAX_REQUESTS, PAGE_SIZE
+
+
+class Request(NamedTuple):
+    tokens: int
+    context: int
+    accepted: int = 0  # tokens that its last step committed, or 0 for a prefill chunk
+
+
+class Runner:
+    """What `supported_shape` reads of a runner, and the runner's way from a step to a builder."""
+
+    def __init__(self, builder):
+        install_once(TRIM_HOOKS)
+        config, spec = builder.vllm_config, builder.kv_cache_spec
+        self.vllm_config, self.full_width = config, config.uniform_decode_query_len
+        self.attn_groups = [[AttentionGroup(None, [LAYER], spec, 0, metadata_builders=[builder])]]
+        state = MambaHybridModelState if isinstance(spec, MambaSpec) else DefaultModelState
+        self.model_state = state(config, torch.nn.Module(), None, CPU)
+        max_tokens = config.scheduler_config.max_num_batched_tokens
+        self._buffers = InputBuffers(MAX_REQUESTS, max_tokens, CPU)
+        pages = torch.arange(MAX_REQUESTS * MAX_MODEL_LEN // PAGE_SIZE, dtype=torch.int32)
+        self._block_table = 1 + pages.view(MAX_REQUESTS, -1)
+        self._slots = torch.zeros(1, max_tokens, dtype=torch.int64)
+
+    def capture(self, size, width):
+        """The metadata with which the full graph of `size` requests would be captured."""
+        batch = InputBatch.make_dummy(size, size * width, self._buffers, max_query_len=width)
+        return self._prepare(batch, CUDAGraphMode.NONE, for_capture=True)
+
+    def step(self, requests, overstate=True, graph_size=None):
+        """Returns the requests in the batch's order, and their metadata.
+
+        With `overstate`, the host counts each last step at the full width, as the async scheduler
+        does. With `graph_size`, the step is padded to replay a full graph of that many requests.
+        """
+        drafts = {i: [-1] * (r.tokens - 1) for i, r in enumerate(requests) if r.accepted}
+        tokens = {i: r.tokens for i, r in enumerate(requests)}
+        order = model_runner.sort_batch_req_ids(tokens, drafts, self.full_width)
+        requests = [requests[i] for i in order]
+        count, size = len(requests), graph_size or len(requests)
+        widths, contexts, accepted = np.array(requests, dtype=np.int32).T
+        total = size * widths[0] if graph_size else widths.sum()
+        batch = InputBatch.make_dummy(size, int(total), self._buffers)
+
+        starts = np.pad(widths.cumsum(dtype=np.int32), (1, 0))
+        starts = np.pad(starts, (0, size - count), "edge")
+        lengths = np.pad(contexts + widths, (0, size - count))
+        batch.query_start_loc.copy_(torch.from_numpy(starts))
+        batch.seq_lens.copy_(torch.from_numpy(lengths))
+        if overstate:
+            lengths[:count] += np.where(accepted, self.full_width - accepted, 0)
+        if isinstance(self.model_state, MambaHybridModelState):
+            self.model_state.num_accepted_tokens_gpu[:count] = torch.tensor(accepted.clip(1))
+        batch = dataclasses.replace(
+            batch,
+            num_reqs=count,
+            num_tokens=int(widths.sum()),
+            idx_mapping=batch.idx_mapping[:count],
+            num_scheduled_tokens=widths,
+            num_draft_tokens_per_req=np.where(accepted, widths - 1, 0),
+            query_start_loc_np=starts,
+            seq_lens_cpu_upper_bound=torch.from_numpy(lengths),
+            is_prefilling_np=accepted == 0,
+            prefill_runs_as_decode_np=(accepted == 0) & (widths == 1) & (contexts > 0),
+        )
+        mode = CUDAGraphMode.FULL if graph_size else CUDAGraphMode.NONE
+        return requests, self._prepare(batch, mode)
+
+    def _prepare(self, batch, mode, for_capture=False):
+        tables = (self._block_table[: batch.num_reqs_after_padding],)
+        slots = self._slots[:, : batch.num_tokens_after_padding]
+        cache = SimpleNamespace(kv_cache_groups=self.attn_groups)
+        return self.model_state.prepare_attn(
+            batch, mode, tables, slots, self.attn_groups, cache, for_capture
+        )[LAYER]
+
+
+def leaves(value, path=""):
+    """Every field of some metadata, nested ones too, as (path, value)."""
+    if dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from leaves(getattr(value, field.name, None), f"{path}.{field.name}")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from leaves(item, f"{path}[{index}]")
+    else:
+        yield path, value
