@@ -1,15 +1,17 @@
-"""Time three ways to activate KDA's gates in a verify step, on an NPU or a GPU.
+"""Time three ways to activate KDA's gates in a verify step, on an NPU.
 
     python benchmarks/kda_verify.py --device npu --vendor --output kda.json
 
 Each way starts from raw gates and is replayed as a graph. A result that differs from the float64
 reference, before capture or after replay, ends the run with an error and no file.
+On a GPU, `benchmarks.gpu_check` runs the same comparison.
 """
 
 import argparse
 import itertools
 import json
 import statistics
+import sys
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -18,12 +20,25 @@ import torch
 import triton
 import triton.language as tl
 
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks import graphs
 from echodraft.kernels.kda_verify import kda_target_verify
 from echodraft.kernels.kda_verify.gates import log_decay_of
 from echodraft.kernels.kda_verify.reference import kda_target_verify_reference
 
 BASELINE = "separate"
-GRAPHS = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
+DEFAULTS = {
+    "batches": [1, 8, 32],
+    "steps": [3, 8, 16],
+    "tiles": [32, 64, 128],
+    "heads": 8,
+    "lower_bound": None,
+    "layers": 32,
+    "warmup": 10,
+    "samples": 50,
+}
 PACKAGES = ("echodraft", "torch", "torch-npu", "triton", "triton-ascend", "sgl-kernel-npu")
 SIZE = 128  # Kimi's K and V
 GATE_TOKENS = 32
@@ -97,40 +112,16 @@ class Layer:
         # An NPU has no float64.
         call = {n: x.cpu().clone() if torch.is_tensor(x) else x for n, x in self.call.items()}
         out = kda_target_verify_reference(**call)
-        self._expected = out.to(torch.bfloat16), call["intermediate_states_buffer"]
+        expected = out.to(torch.bfloat16), call["intermediate_states_buffer"]
+        # Compared on the device, since the host takes seconds over the largest snapshots.
+        self._expected = [tensor.float().to(self._snapshots.device) for tensor in expected]
 
     def check(self, run, what):
         self._snapshots.fill_(torch.nan)
-        results = run().cpu(), self._snapshots.cpu()
+        results = run().float(), self._snapshots
         for actual, expected, rtol in zip(results, self._expected, (2e-2, 1e-3), strict=True):
-            if not torch.allclose(actual, expected, rtol=rtol, atol=1e-4):
+            if not ((actual - expected).abs() <= 1e-4 + rtol * expected.abs()).all():
                 raise SystemExit(f"{what} differs from the reference")
-
-
-def capture(run, args):
-    """Returns a function that replays `args.layers` calls of `run`, and gives the last result."""
-    device = torch.get_device_module(args.device)
-    graph = getattr(device, GRAPHS[args.device])()
-    with device.graph(graph):
-        for _ in range(args.layers):
-            out = run()
-
-    def replay():
-        graph.replay()
-        return out
-
-    return replay
-
-
-def microseconds_a_layer(replay, args):
-    device = torch.get_device_module(args.device)
-    start, end = (device.Event(enable_timing=True) for _ in range(2))
-    replay()  # keeps the device busy while the timed replay is queued
-    start.record()
-    replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1000 / args.layers
 
 
 def measure(layer, args):
@@ -143,15 +134,27 @@ def measure(layer, args):
     layer.refill()
     for way, run in ways.items():
         layer.check(run, f"before capture, {way}")
-    replays = {way: capture(run, args) for way, run in ways.items()}
+    replays = {way: graphs.capture(run, args.device, args.layers) for way, run in ways.items()}
     samples = {way: [] for way in ways}
     # The ways take turns, so that a drifting clock favours none.
     for _, way in itertools.product(range(args.warmup + args.samples), ways):
-        samples[way].append(microseconds_a_layer(replays[way], args))
+        samples[way].append(graphs.milliseconds(replays[way], args.device) * 1000 / args.layers)
     layer.refill()
     for way, replay in replays.items():
         layer.check(replay, f"after replay, {way}")
     return {way: taken[args.warmup :] for way, taken in samples.items()}
+
+
+def compare(batch, steps, args):
+    """A row for each way and tile, with its speed-up over the baseline's fastest tile."""
+    samples = measure(Layer(batch, steps, args), args)
+    medians = {way: statistics.median(taken) for way, taken in samples.items()}
+    bar = min(medians[BASELINE, tile] for tile in args.tiles)
+    return [
+        {"gates": gates, "tile": tile, "median_us": median, "speed_up": bar / median}
+        | {"samples_us": samples[gates, tile]}
+        for (gates, tile), median in medians.items()
+    ]
 
 
 def versions():
@@ -167,24 +170,21 @@ def positive(text):
 
 def parse(argv):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=GRAPHS, required=True)
+    parser.add_argument("--device", choices=["npu"], required=True, help="a GPU has gpu_check")
     parser.add_argument("--output", required=True, help="the JSON file to write")
     parser.add_argument("--vendor", action="store_true", help="also time sgl-kernel-npu's kernels")
-    parser.add_argument("--batches", type=positive, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--steps", type=int, nargs="+", choices=range(1, 17), default=[3, 8, 16])
-    parser.add_argument(
-        "--tiles", type=int, nargs="+", choices=(32, 64, 128), default=[32, 64, 128]
-    )
-    parser.add_argument("--heads", type=positive, default=8, help="on one rank")
+    parser.add_argument("--batches", type=positive, nargs="+")
+    parser.add_argument("--steps", type=int, nargs="+", choices=range(1, 17))
+    parser.add_argument("--tiles", type=int, nargs="+", choices=(32, 64, 128))
+    parser.add_argument("--heads", type=positive, help="on one rank")
     parser.add_argument("--lower-bound", type=float)
-    parser.add_argument("--layers", type=positive, default=32, help="calls in a graph")
-    parser.add_argument("--warmup", type=positive, default=10)
-    parser.add_argument("--samples", type=positive, default=50)
+    parser.add_argument("--layers", type=positive, help="calls in a graph")
+    parser.add_argument("--warmup", type=positive)
+    parser.add_argument("--samples", type=positive)
+    parser.set_defaults(**DEFAULTS)
     args = parser.parse_args(argv)
     if not (hasattr(torch, args.device) and getattr(torch, args.device).is_available()):
         parser.error(f"torch finds no {args.device} device")
-    if args.vendor and args.device != "npu":
-        parser.error("--vendor needs --device npu")
     return args
 
 
@@ -194,17 +194,10 @@ def main(argv=None):
     print(f"Median microseconds a layer, and the speed-up over the fastest tile of '{BASELINE}'.")
     print("batch steps gates      tile   median speed-up")
     for batch, steps in itertools.product(args.batches, args.steps):
-        samples = measure(Layer(batch, steps, args), args)
-        bar = min(statistics.median(samples[BASELINE, tile]) for tile in args.tiles)
-        for (gates, tile), taken in samples.items():
-            median = statistics.median(taken)
-            print(
-                f"{batch:5} {steps:5} {gates:10} {tile or '':4} {median:8.1f} {bar / median:8.2f}"
-            )
-            row = {"batch": batch, "steps": steps, "gates": gates, "tile": tile}
-            results.append(
-                row | {"median_us": median, "speed_up": bar / median, "samples_us": taken}
-            )
+        for row in compare(batch, steps, args):
+            way = f"{row['gates']:10} {row['tile'] or '':4}"
+            print(f"{batch:5} {steps:5} {way} {row['median_us']:8.1f} {row['speed_up']:8.2f}")
+            results.append({"batch": batch, "steps": steps} | row)
     device = torch.get_device_module(args.device).get_device_name()
     report = {"device": device, "versions": versions(), "settings": vars(args), "results": results}
     Path(args.output).write_text(json.dumps(report, indent=1))

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from benchmarks.gpu_check.texts import hard_histories
 from echodraft.drafting import model as m
 from echodraft.drafting.preload import Preload
-from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_PARTS
 from examples.workloads import prompt
 from tests.rigs.twins import Twins
 
@@ -78,24 +78,7 @@ def test_real_text():
     assert accepted > 120
 
 
-def _histories():
-    rng = random.Random(0)
-    length = m.SIMILARITY_SPAN + 3 * SCAN_BLOCK + 17
-    phrase = [rng.randrange(50) for _ in range(40)]
-    scattered = []
-    while len(scattered) < length:
-        scattered += [*phrase[rng.randrange(40) :], rng.randrange(50, 99)]
-    yield "two tokens", [rng.randrange(2) for _ in range(length)]
-    yield "one token", [7] * length
-    yield "a period of a window", phrase[: m.WINDOW] * (length // m.WINDOW)
-    yield "parts of a phrase", scattered + phrase
-    yield "only far matches", scattered[:3000] + list(range(100, 100 + length)) + phrase[-5:]
-    yield "more blocks than programs", phrase + [99] * (SCAN_PARTS * SCAN_BLOCK + 9) + phrase[:9]
-    for offset in (-1, 0, 1, 2):
-        yield f"a block's edge {offset:+}", [1, 2, *[3] * (SCAN_BLOCK - 3 + offset), 1]
-
-
-@pytest.mark.parametrize("history", [pytest.param(h, id=name) for name, h in _histories()])
+@pytest.mark.parametrize("history", [pytest.param(h, id=name) for name, h in hard_histories()])
 def test_long_history(history):
     twins = Twins(max_draft_tokens=2, token_cost=0)
     twins.start(0, history)

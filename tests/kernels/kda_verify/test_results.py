@@ -1,6 +1,5 @@
 """The kernel against its reference, in Triton's interpreter or on a GPU."""
 
-import json
 import os
 from dataclasses import replace
 
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import kda_verify as benchmark
 from echodraft.kernels.kda_verify import kda_target_verify
 from tests.rigs import kda, recording
 
@@ -77,11 +75,3 @@ def test_an_empty_batch_launches_nothing():
     with recording.capture(recording.Graph()) as graph:
         out = kda_target_verify(**call | {name: call[name][:, :0] for name in "qkvab"})
     assert (out.shape, graph.names) == ((1, 0, 2, 128), [])
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(DEVICE != "cuda", reason="`make test-gpu` runs it")
-def test_the_benchmark_on_a_gpu(tmp_path):
-    path = tmp_path / "kda.json"
-    benchmark.main(["--device", "cuda", "--batches", "2", "--output", str(path)])
-    assert len(json.loads(path.read_text())["results"]) == 27

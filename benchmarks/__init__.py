@@ -1,0 +1,1 @@
+"""Benchmarks that run from a checkout. As a regular package, no installed one can hide it."""

@@ -1,0 +1,33 @@
+"""Token streams for the drafter's kernels."""
+
+import random
+
+from echodraft.drafting import model as m
+from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_PARTS
+
+
+def make_text(rng, length):
+    """Tokens with a language's skew, a third of them in runs that are copied from earlier."""
+    text = rng.zipf(1.2, length) % 50_000
+    for end in range(96, length, 96):
+        source = rng.integers(end - 64)
+        text[end - 32 : end] = text[source : source + 32]
+    return text
+
+
+def hard_histories():
+    """Names and histories that strain the scan: ties, far matches and the edges of blocks."""
+    rng = random.Random(0)
+    length = m.SIMILARITY_SPAN + 3 * SCAN_BLOCK + 17
+    phrase = [rng.randrange(50) for _ in range(40)]
+    scattered = []
+    while len(scattered) < length:
+        scattered += [*phrase[rng.randrange(40) :], rng.randrange(50, 99)]
+    yield "two tokens", [rng.randrange(2) for _ in range(length)]
+    yield "one token", [7] * length
+    yield "a period of a window", phrase[: m.WINDOW] * (length // m.WINDOW)
+    yield "parts of a phrase", scattered + phrase
+    yield "only far matches", scattered[:3000] + list(range(100, 100 + length)) + phrase[-5:]
+    yield "more blocks than programs", phrase + [99] * (SCAN_PARTS * SCAN_BLOCK + 9) + phrase[:9]
+    for offset in (-1, 0, 1, 2):
+        yield f"a block's edge {offset:+}", [1, 2, *[3] * (SCAN_BLOCK - 3 + offset), 1]
