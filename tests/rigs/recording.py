@@ -38,6 +38,9 @@ class _Operations(TorchDispatchMode):
             if (result := operation.decompose(*args, **kwargs or {})) is not NotImplemented:
                 return result
         name = operation.overloadpacket.__name__
+        if operation.namespace == "vllm":  # written in Python, around the real launches
+            with self:
+                return operation._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})
         assert name not in _WAITS, f"{name} waits for the device"
         launch = functools.partial(operation, *args, **kwargs or {})
         if operation.is_view or "empty" in name:
@@ -60,7 +63,10 @@ def capture(graph):
     with_grid = KernelInterface.__getitem__
 
     def recording(kernel, grid):
-        return as_one_launch(with_grid(kernel, grid), kernel.fn.__name__)
+        function = kernel
+        while hasattr(function, "fn"):  # past heuristics and autotuners
+            function = function.fn
+        return as_one_launch(with_grid(kernel, grid), function.__name__)
 
     _capturing.append(graph)
     try:

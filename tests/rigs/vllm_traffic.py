@@ -57,9 +57,12 @@ class Watch:
     def __init__(self, server):
         self._server, self._first, self._counters = server, len(server.steps()), server.counters()
 
+    def steps(self):
+        return self._server.steps()[self._first :]
+
     def drafts(self):
         """For each step, the draft rows of each request."""
-        return [step["drafts"] for step in self._server.steps()[self._first :]]
+        return [step["drafts"] for step in self.steps()]
 
     def rows(self):
         return [token for step in self.drafts() for draft in step for token in draft]

@@ -2,18 +2,17 @@
 scheduler output and graph dispatch. Graphs count as captured, and events record who waits."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import torch
 from vllm.engine.arg_utils import EngineArgs
-from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.states import RequestState
 
 from echodraft.plugin.vllm import feed, runner, speculator
+from echodraft.plugin.vllm.backends import Shape, Support
 from tests.rigs.server import model_path
 
 ONE_RANK = SimpleNamespace(
@@ -29,29 +28,24 @@ SLOTS, MAX_MODEL_LEN = 4, 2048
 
 def make_config(speculative=None, graphs=False, **arguments):
     compilation = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY" if graphs else "NONE"}
-    engine = EngineArgs(
-        model=model_path(),
-        dtype="float32",
-        max_model_len=MAX_MODEL_LEN,
-        max_num_seqs=SLOTS,
-        compilation_config=compilation,
-        speculative_config={"method": "echodraft", **(speculative or {})},
-        **arguments,
-    )
-    with mock.patch.object(type(current_platform), "support_static_graph_mode", return_value=True):
-        return engine.create_engine_config()
+    defaults = {
+        "model": model_path(),
+        "dtype": "float32",
+        "max_model_len": MAX_MODEL_LEN,
+        "max_num_seqs": SLOTS,
+        "compilation_config": compilation,
+        "speculative_config": {"method": "echodraft", **(speculative or {})},
+    }
+    engine = EngineArgs(**defaults | arguments)
+    return engine.create_engine_config()
 
 
-def _graph_manager(config, query_lens):
+def graph_manager(monkeypatch, config, loras=None):
+    """As the runner makes it, before our hook."""
+    monkeypatch.setattr(cudagraph_utils, "get_pp_group", lambda: ONE_RANK)
     mode = config.compilation_config.cudagraph_mode
-    query_lens = query_lens or config.get_decode_cudagraph_query_lens(
-        config.uniform_decode_query_len
-    )
-    with (
-        mock.patch.object(cudagraph_utils, "get_pp_group", return_value=ONE_RANK),
-        mock.patch.object(cudagraph_utils, "current_platform", mock.Mock()),
-    ):
-        manager = cudagraph_utils.CudaGraphManager(config, torch.device("cpu"), mode, query_lens)
+    query_lens = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+    manager = cudagraph_utils.CudaGraphManager(config, torch.device("cpu"), mode, query_lens, loras)
     manager._graphs_captured = True
     return manager
 
@@ -84,7 +78,7 @@ class Worker:
         waits: For each wait, how many steps had been launched after the one that it waited for.
     """
 
-    def __init__(self, monkeypatch, config, query_lens=None, step_seconds=lambda tokens: 1.0):
+    def __init__(self, monkeypatch, config, shape=Shape.RAGGED, step_seconds=lambda tokens: 1.0):
         monkeypatch.setattr(feed, "make_event", lambda device: Event(self))
         monkeypatch.setattr(speculator, "get_tp_group", lambda: ONE_RANK)
         self.shapes, self.waits, self.futures = [], [], {}
@@ -95,8 +89,9 @@ class Worker:
         vocab_size = config.model_config.get_vocab_size()
         self.states = RequestState(SLOTS, MAX_MODEL_LEN, 256, self.depth, vocab_size, cpu, 1, True)
         self.speculator = init_speculator(config, cpu, self.states)
-        self.cudagraph_manager = _graph_manager(config, query_lens)
+        self.cudagraph_manager = graph_manager(monkeypatch, config)
         self.speculator.init_cudagraph_manager(config.compilation_config.cudagraph_mode)
+        self.speculator.attach(self.cudagraph_manager, Support(shape, "as the test has it"))
 
     def add(self, request_id, prompt, future, salt=""):
         self.states.add_request(request_id, len(prompt), prompt, len(prompt), len(future))
@@ -111,6 +106,7 @@ class Worker:
         self.futures[request_id] = list(future)
 
     def remove(self, request_id):
+        self.speculator.on_requests_finished({request_id})
         self.states.remove_request(request_id)
         del self.futures[request_id]
 

@@ -99,12 +99,7 @@ class WidthPolicy:
         """The width for drafts with these chances: [requests, widest - 1], zero past their ends."""
         batch_size = len(probabilities)
         progress = self._progress[batch_bucket(batch_size)]
-        # The chances are multiples of 2**-15, so their sums are exact and alike on all ranks.
-        accepted = [0.0, *probabilities.sum(axis=0).cumsum().tolist()]
-        tokens = [1 + accepted[width - 1] / batch_size for width in self._widths]
-        costs = self.costs(batch_size)
-        speedup = self.speedup(batch_size)
-        gains = [count / speedup - cost for count, cost in zip(tokens, costs, strict=True)]
+        tokens, gains = self._weigh(probabilities)
         choice = gains.index(max(gains))
         progress.idle_steps = 0 if choice else progress.idle_steps + 1
 
@@ -117,8 +112,22 @@ class WidthPolicy:
                 progress.probes = probes
         if progress.probes:
             choice = progress.probes.pop(0)
-        self._advance(progress, choice, tokens[choice], costs[choice])
+        self._advance(progress, choice, tokens[choice], self.costs(batch_size)[choice])
         return self._widths[choice]
+
+    def best(self, probabilities: NDArray[np.float64]) -> int:
+        """Like `choose`, for a step that is not timed: it neither probes nor is remembered."""
+        _, gains = self._weigh(probabilities)
+        return self._widths[gains.index(max(gains))]
+
+    def _weigh(self, probabilities: NDArray[np.float64]) -> tuple[list[float], list[float]]:
+        """For each width, a request's expected tokens, and their worth less the step's cost."""
+        batch_size = len(probabilities)
+        # The chances are multiples of 2**-15, so their sums are exact and alike on all ranks.
+        accepted = [0.0, *probabilities.sum(axis=0).cumsum().tolist()]
+        tokens = [1 + accepted[width - 1] / batch_size for width in self._widths]
+        costs, speedup = self.costs(batch_size), self.speedup(batch_size)
+        return tokens, [count / speedup - cost for count, cost in zip(tokens, costs, strict=True)]
 
     def _advance(self, progress: _Progress, choice: int, tokens: float, time: float) -> None:
         progress.tokens += tokens - progress.tokens / SPEEDUP_STEPS

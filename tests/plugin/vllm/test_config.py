@@ -10,20 +10,22 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.request import Request
+from vllm.v1.worker.gpu.spec_decode.speculator_config import _CUSTOM_CONFIGS
 
 from echodraft.plugin import versions
 from echodraft.plugin.hooks import Hook, StartupError
 from echodraft.plugin.vllm import register
+from echodraft.plugin.vllm.config import EchodraftConfig, StockConfig
+from echodraft.plugin.vllm.draft_length import describe_capacity
 from echodraft.plugin.vllm.hooks import install_once
 from echodraft.plugin.vllm.scope import scope_of
 from echodraft.plugin.vllm.trimming import Trimming, choose_trimming
 from tests.rigs.commands import hook_states
+from tests.rigs.models import save_tiny_model
 from tests.rigs.vllm import RIG_ENV
-from tests.rigs.vllm_worker import SLOTS, make_config
+from tests.rigs.vllm_worker import make_config
 
-
-def query_lens(config):
-    return config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+CONFIGS = {"1": EchodraftConfig, "0": StockConfig}
 
 
 def test_defaults_leave_the_rest_of_the_command_alone():
@@ -78,13 +80,38 @@ def test_the_default_way(arguments, waiting_is_free, way):
     assert choose_trimming(make_config(**arguments), True, waiting_is_free) is way
 
 
-def test_short_drafts_and_none_get_graphs_only_where_they_are_run(monkeypatch):
-    assert query_lens(make_config()) == dict.fromkeys((1, 2, 4, 9), SLOTS)
-    schedule = {"num_speculative_tokens_per_batch_size": [[1, 2, 5], [3, 4, 2]]}
-    assert query_lens(make_config(schedule)) == {1: 4, 2: 4, 3: 4, 4: 2, 6: 2}
-    assert query_lens(make_config({"method": "suffix"})) == {9: SLOTS}
-    monkeypatch.setenv("ECHODRAFT_TRIM", "0")
-    assert query_lens(make_config()) == {9: SLOTS}
+@pytest.mark.parametrize(
+    ("requests", "tokens", "length"),
+    [(256, 2048, 7), (1024, 8192, 7), (1024, 16384, 8), (256, 1024, 3), (256, 256, 1)],
+)
+@pytest.mark.parametrize("enabled", "10")
+def test_the_default_length_leaves_every_request_room(
+    monkeypatch, requests, tokens, length, enabled
+):
+    monkeypatch.setenv("ECHODRAFT", enabled)
+    monkeypatch.setitem(_CUSTOM_CONFIGS, "echodraft", CONFIGS[enabled])
+    config = make_config(max_num_seqs=requests, max_num_batched_tokens=tokens)
+    assert config.num_speculative_tokens == length
+    assert bool(describe_capacity(config)) == (requests == tokens)
+
+
+def test_lora_starts_with_an_a100s_budget():
+    config = make_config(max_num_seqs=256, max_num_batched_tokens=2048, enable_lora=True)
+    assert config.num_speculative_tokens == 7
+
+
+def test_a_given_length_is_kept_and_its_cost_is_told():
+    config = make_config(
+        {"num_speculative_tokens": 15}, max_num_seqs=256, max_num_batched_tokens=2048
+    )
+    assert config.num_speculative_tokens == 15
+    assert describe_capacity(config) == ["the token budget holds 128 of 256 requests a step"]
+
+
+def test_the_default_length_is_short_where_each_token_holds_a_state(tmp_path):
+    config = make_config(model=save_tiny_model(tmp_path, "mamba2"), max_model_len=64)
+    assert config.num_speculative_tokens == 3
+    assert describe_capacity(config) == ["each request holds 4 recurrent states"]
 
 
 def test_the_salt_and_the_adapter_set_the_scope_in_another_process():

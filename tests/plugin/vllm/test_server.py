@@ -1,4 +1,4 @@
-"""One real server, set up as on a GPU: the Triton backend, async scheduling and no waiting.
+"""One real server, as on a GPU: full graphs, the Triton backend, async scheduling and no waiting.
 
 Its cache and its token budget are small, so prompts are chunked and requests preempted.
 """
@@ -12,8 +12,16 @@ import pytest
 from echodraft.plugin.metrics import Counts
 from tests.rigs.commands import echodraft, write_lines
 from tests.rigs.server import engine_environment, model_path
-from tests.rigs.vllm import COMMAND, MODEL_NAME, RIG_ENV, VLLM, speculate
-from tests.rigs.vllm_traffic import COPY, PROSE, Watch, expected, mixed_batch, structured_batch
+from tests.rigs.vllm import COMMAND, GRAPHS, MODEL_NAME, RIG_ENV, VLLM, speculate
+from tests.rigs.vllm_traffic import (
+    BROKEN_COPY,
+    COPY,
+    PROSE,
+    Watch,
+    expected,
+    mixed_batch,
+    structured_batch,
+)
 
 MAX_MODEL_LEN = 160
 DRAFT_TOKENS = 4
@@ -25,6 +33,7 @@ def server():
         *speculate(
             num_speculative_tokens=DRAFT_TOKENS, speculator_options={"async_trim": "lagged"}
         ),
+        *GRAPHS,
         *("--max-model-len", MAX_MODEL_LEN, "--max-num-batched-tokens", 32),
         *("--block-size", 16, "--num-gpu-blocks-override", 12),
         env={
@@ -42,13 +51,15 @@ def test_the_way_is_logged_once(server):
     [line] = [line for line in server.log.splitlines() if "echodraft: up to" in line]
     assert "triton backend" in line
     assert "never waits" in line
+    assert re.search(r"; 6\d MiB of device memory in all;", line)
 
 
-def test_a_batch_with_chunked_prefill_and_ragged_drafts(server, plain):
+def test_a_batch_with_chunked_prefill_and_graphs_of_several_widths(server, plain):
     watch = Watch(server)
     assert mixed_batch(server) == expected(plain, mixed_batch)
-    lengths = [{len(draft) for draft in step} for step in watch.drafts()]
-    assert any({0, DRAFT_TOKENS} <= step for step in lengths)
+    decodes = [step for step in watch.steps() if not step["prefill"]]
+    assert all(step["graph"] for step in decodes)
+    assert {1, DRAFT_TOKENS + 1} < {step["tokens"][0] for step in decodes}
     assert min(watch.rows()) >= 0
     assert watch.count("spec_decode_num_accepted_tokens") > 20
 
@@ -111,6 +122,15 @@ def test_several_samples_of_one_prompt_are_not_the_argmax(server):
     assert watch.rows()
 
 
+def test_a_seed_gives_plain_decodings_text(server, plain):
+    sampling = {"seed": 7, "temperature": 0.9}
+    expected = plain.generate(BROKEN_COPY, 12, **sampling)
+    watch = Watch(server)
+    for _ in range(2):
+        assert server.generate(BROKEN_COPY, 12, **sampling) == expected
+    assert watch.count("spec_decode_num_accepted_tokens") > 5
+
+
 def test_text_is_drafted_only_for_its_own_salt(server):
     def accepted(salt):
         watch = Watch(server)
@@ -135,7 +155,7 @@ def test_the_metrics_count_steps_with_no_draft(server):
     watch = Watch(server)
     server.generate([COPY, PROSE], 16, cache_salt="metrics")
     steps, draftless, verified, accepted = (watch.count(f"echodraft_{n}") for n in Counts._fields)
-    assert steps + accepted >= 2 * 15 > steps > draftless > 5
+    assert steps + accepted == 2 * 15 > steps > draftless > 5
     assert draftless >= steps - sum(bool(draft) for step in watch.drafts() for draft in step)
     assert verified == watch.count("spec_decode_num_verified_tokens")
     assert accepted == watch.count("spec_decode_num_accepted_tokens")

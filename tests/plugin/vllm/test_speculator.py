@@ -1,6 +1,7 @@
 """What the speculator would do on a device, where there are graphs and waiting costs time."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 from echodraft.drafting.memory_file import MemoryFile, write_memory_file
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.vllm import speculator
+from echodraft.plugin.vllm.backends import Shape
 from tests.rigs.vllm_worker import ONE_RANK, SLOTS, Worker, make_config
 
 CYCLE = list(range(100, 117)) * 120
@@ -29,6 +31,12 @@ def add_copy(worker, request_id="copy"):
 
 def add_noise(worker, seed=0):
     worker.add(f"noise {seed}", [5, 6], noise(seed))
+
+
+@pytest.fixture
+def caplog_vllm(monkeypatch, caplog):
+    monkeypatch.setattr(speculator.logger, "handlers", [caplog.handler])
+    return caplog
 
 
 @pytest.fixture
@@ -62,9 +70,51 @@ def test_every_step_keeps_a_full_graph(monkeypatch, way, cost):
 
 
 def test_a_batch_is_not_trimmed_off_its_only_graph(monkeypatch):
-    worker = Worker(monkeypatch, make_config(graphs=True), query_lens={9: SLOTS})
+    monkeypatch.setattr(speculator, "add_narrow_graphs", lambda manager, widths: None)
+    worker = Worker(monkeypatch, make_config(graphs=True))
     add_noise(worker)
     assert worker.run(40) == [[9]] * 40
+
+
+def test_a_backend_that_takes_only_the_stock_shape_gets_it(monkeypatch, caplog_vllm):
+    worker = Worker(monkeypatch, make_config(graphs=True), Shape.FIXED)
+    add_noise(worker)
+    assert worker.run(40) == [[9]] * 40
+    assert not worker.has_full_graph([1])
+    worker.speculator.log_start()
+    assert "as in stock speculation (as the test has it)" in caplog_vllm.text
+
+
+@pytest.mark.parametrize("way", ["exact", "lagged"])
+@pytest.mark.parametrize("cost", ["0.1", "auto"])
+def test_a_backend_that_takes_one_width_gets_one_without_graphs_too(monkeypatch, way, cost):
+    monkeypatch.setenv("ECHODRAFT_TOKEN_COST", cost)
+    worker = Worker(monkeypatch, make_config(trim(way)), Shape.UNIFORM)
+    add_noise(worker)
+    add_noise(worker, 1)
+    assert [1, 1] in worker.run(10)
+    add_copy(worker)
+    assert [9, 9, 9] in worker.run(20)
+    assert {len(set(shape)) for shape in worker.shapes} == {1}
+    assert worker.speculator.draft_lengths([*worker.futures], decodes_only=False) == [8, 8, 8]
+
+
+@pytest.mark.parametrize("way", ["exact", "lagged"])
+def test_ranks_that_would_disagree_run_the_first_ranks_steps(monkeypatch, way):
+    def run(rank, cost, broadcast):
+        monkeypatch.setenv("ECHODRAFT_TOKEN_COST", cost)
+        worker = Worker(monkeypatch, make_config(trim(way)))
+        group = SimpleNamespace(rank_in_group=rank, broadcast_object=broadcast)
+        monkeypatch.setattr(speculator, "get_tp_group", lambda: group)
+        add_copy(worker)
+        add_noise(worker)
+        return worker.run(20), worker.states.draft_tokens.tolist()
+
+    sent = []
+    first = run(0, "0.1", lambda value, src: sent.append(value) or value)
+    assert run(0, "2", lambda value, src: value) != first
+    assert run(1, "2", lambda value, src: sent.pop(0)) == first
+    assert not sent
 
 
 @pytest.mark.usefixtures("fixed_cost")
@@ -94,7 +144,8 @@ def test_the_measured_cost_decides(monkeypatch, token_seconds, least_speedup):
     def step_seconds(tokens):
         return 0.5 + token_seconds * tokens
 
-    worker = Worker(monkeypatch, make_config(trim("lagged"), graphs=True), None, step_seconds)
+    config = make_config(trim("lagged"), graphs=True)
+    worker = Worker(monkeypatch, config, step_seconds=step_seconds)
     add_copy(worker)
     for seed in range(0 if token_seconds < 1 else 3):
         add_noise(worker, seed)
@@ -126,9 +177,13 @@ def test_the_warm_up_runs_untrimmed_and_leaves_nothing(monkeypatch):
     memory = worker.speculator._source._backend.state
     assert memory.slots.any()
     worker.remove("_warmup_0_")
-    add_noise(worker)
     assert not memory.slots.any()
     assert not memory.learned.any()
+    # Loading a memory file again takes seconds, which the first real request must not wait for.
+    monkeypatch.setattr(worker.speculator._source, "clear_memory", pytest.fail)
+    worker.speculator.reset_state()
+    add_noise(worker)
+    assert worker.run(1) == [[1]]
 
 
 @pytest.mark.usefixtures("fixed_cost")

@@ -9,7 +9,8 @@ from echodraft.drafting.config import MAX_DRAFT_TOKENS, DraftConfig, check_integ
 from echodraft.flags import read_flags, warn_of_unknown_flags
 from echodraft.plugin.memory import read_preload
 from echodraft.plugin.versions import check_engine_version
-from echodraft.plugin.vllm.hooks import ENGINE_HOOKS, install_once
+from echodraft.plugin.vllm.draft_length import defer_default
+from echodraft.plugin.vllm.hooks import DEFAULT_LENGTH_HOOKS, ENGINE_HOOKS, install_once
 from echodraft.plugin.vllm.trimming import read_async_trim
 from echodraft.tokenizer import TokenizerSource
 
@@ -22,7 +23,12 @@ def tokenizer_of(model_config: Any) -> TokenizerSource:
 
 def _fill_defaults(spec: Any) -> None:
     if spec.num_speculative_tokens is None:
-        spec.num_speculative_tokens = DraftConfig.max_draft_tokens
+        if spec.uses_dynamic_speculative_decoding() or spec.rejection_sample_method != "standard":
+            # Their own options are given by draft position, and are checked against the length now.
+            spec.num_speculative_tokens = DraftConfig.max_draft_tokens
+        else:
+            install_once(DEFAULT_LENGTH_HOOKS)
+            defer_default(spec)
     spec.model = spec.model or NgramGPUSpeculatorConfig.base_method
 
 
@@ -37,7 +43,7 @@ class EchodraftConfig(SpeculatorConfig):
     def __init__(self, spec_config: Any) -> None:
         super().__init__(spec_config)
         # The engine core and the workers get their configuration ready-made, and never call
-        # `configure`. They all make one of these before they schedule or size a graph.
+        # `configure`. They all make one of these before they schedule a step.
         install_once(ENGINE_HOOKS)
 
     @classmethod

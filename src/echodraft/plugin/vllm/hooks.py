@@ -15,6 +15,17 @@ _RUNNER = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
 # Applied as the plugin loads where vLLM finds an NPU.
 LIBDEVICE_HOOKS = libdevice_hooks()
 
+# Applied as the arguments are read, if they give no draft length.
+DEFAULT_LENGTH_HOOKS = (
+    Hook(
+        target="vllm.config.vllm.VllmConfig.__post_init__",
+        replacement=f"{_OURS}.draft_length:set_default",
+        reason="a speculator must choose its draft length before the scheduler is configured",
+        flag="ECHODRAFT",
+        retired_by="passing the scheduler's configuration to SpeculatorConfig.configure",
+    ),
+)
+
 # Applied in every process.
 ENGINE_HOOKS = (
     Hook(
@@ -25,12 +36,19 @@ ENGINE_HOOKS = (
         retired_by="cache_salt as a field of NewRequestData",
         patch=patches.CACHE_SALT,
     ),
-    Hook(
-        target="vllm.config.vllm.VllmConfig.get_decode_cudagraph_query_lens",
-        replacement=f"{_OURS}.graphs:add_query_lens",
-        reason="full graphs are captured only for drafts of the full length",
-        flag="ECHODRAFT",
-        retired_by="letting a speculator name its decode query lengths",
+    *(
+        Hook(
+            target=f"vllm.v1.{owner}.{method}",
+            replacement=f"{_OURS}.counters:{method}",
+            reason="draft tokens past a stop or the length limit count as accepted",
+            flag="ECHODRAFT",
+            retired_by="counting accepted tokens after the stop checks",
+        )
+        for owner, method in (
+            ("core.sched.scheduler.Scheduler", "update_from_output"),
+            ("engine.output_processor.OutputProcessor", "process_outputs"),
+            ("engine.output_processor.OutputProcessor", "update_scheduler_stats"),
+        )
     ),
     *(
         Hook(
@@ -49,7 +67,14 @@ ENGINE_HOOKS = (
 )
 
 # Applied in the worker, to the model runner, so that they hold under any `worker_cls`.
-METRICS_HOOKS = (
+RUNNER_HOOKS = (
+    Hook(
+        target=f"{_RUNNER}.initialize_kv_cache",
+        replacement=f"{_OURS}.runner:initialize_kv_cache",
+        reason="a speculator can neither see the attention backends nor ask for narrower graphs",
+        flag="ECHODRAFT",
+        retired_by="passing the attention groups and the graph manager to every speculator",
+    ),
     Hook(
         target=f"{_RUNNER}._get_num_drafted_and_verified",
         replacement=f"{_OURS}.runner:count_drafted_and_verified",
@@ -73,6 +98,30 @@ TRIM_HOOKS = (
         reason="the async scheduler books the full length before a draft exists",
         flag="ECHODRAFT_TRIM",
         retired_by="letting a speculator set each step's draft lengths",
+    ),
+    Hook(
+        target="vllm.v1.worker.gpu.model_runner.sort_batch_req_ids",
+        replacement=f"{_OURS}.runner:sort_batch_req_ids",
+        reason="a prefill chunk of the full width is put ahead of the decodes that have no draft",
+        flag="ECHODRAFT_TRIM",
+        retired_by="ordering the requests that have no draft by their tokens alone",
+    ),
+    Hook(
+        target="vllm.v1.attention.backends.mamba_attn.BaseMambaAttentionMetadataBuilder"
+        ".build_for_cudagraph_capture",
+        replacement=f"{_OURS}.graphs:capture_any_width",
+        reason="the Mamba builders assert that a captured step has the full width",
+        flag="ECHODRAFT_TRIM",
+        retired_by="dropping that assertion",
+    ),
+)
+SAMPLING_HOOKS = (
+    Hook(
+        target="vllm.v1.worker.gpu.spec_decode.rejection_sampler.RejectionSampler._verify",
+        replacement=f"{_OURS}.sampling:verify",
+        reason="the text of a seeded request depends on its drafts",
+        flag="ECHODRAFT_SAMPLING",
+        retired_by="verifying a deterministic draft against the plain sampler's draws",
     ),
 )
 

@@ -21,8 +21,10 @@ def start_up(device: str) -> str:
     from echodraft.plugin.vllm.speculator import choose_backend
 
     flags = read_flags()
-    hooks.install_once(hooks.ENGINE_HOOKS)
-    hooks.install_once(hooks.METRICS_HOOKS)
+    for always in (hooks.DEFAULT_LENGTH_HOOKS, hooks.ENGINE_HOOKS, hooks.RUNNER_HOOKS):
+        hooks.install_once(always)
+    if flags.sampling:
+        hooks.install_once(hooks.SAMPLING_HOOKS)
     if flags.trim:
         hooks.install_once(hooks.TRIM_HOOKS)
     return choose_backend(flags.backend, device)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from echodraft.plugin.vllm.backends import Shape, supported_shape
 from echodraft.plugin.vllm.speculator import EchodraftSpeculator
 from echodraft.plugin.vllm.trimming import Trimming
 
@@ -13,6 +14,39 @@ from echodraft.plugin.vllm.trimming import Trimming
 def _trimming(runner: Any) -> Trimming | None:
     speculator = runner.speculator
     return speculator.trimming if isinstance(speculator, EchodraftSpeculator) else None
+
+
+def initialize_kv_cache(
+    original: Callable[..., None],
+    runner: Any,
+    kv_cache_config: Any,
+    is_profiling: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Around `initialize_kv_cache`, which makes the attention backends and the graph manager.
+
+    vLLM also calls it to measure the graphs' memory, and so reserves that of ours too.
+    """
+    original(runner, kv_cache_config, is_profiling, *args, **kwargs)
+    if _trimming(runner) is None:
+        return
+    speculator = runner.speculator
+    speculator.attach(runner.cudagraph_manager, supported_shape(runner))
+    runner.rejection_sampler.honours_seeds = speculator.honours_seeds
+    if not is_profiling:
+        speculator.log_start()
+
+
+def sort_batch_req_ids(
+    original: Callable[..., list[str]],
+    tokens: dict[str, int],
+    drafts: dict[str, list[int]],
+    decode_query_len: int,
+) -> list[str]:
+    """Around the order of a batch. Backends take all from the first prefill on for prefills."""
+    order = original(tokens, drafts, decode_query_len)
+    return sorted(order, key=lambda request: 0 if drafts.get(request) else tokens[request])
 
 
 def count_drafted_and_verified(original: Callable[..., Any], runner: Any, batch: Any) -> Any:
@@ -28,7 +62,7 @@ def take_draft_token_ids(original: Callable[..., Any], runner: Any) -> Any:
     """Around `take_draft_token_ids`: a sync scheduler books only what will be verified."""
     drafts = original(runner)
     if _trimming(runner) is Trimming.SCHEDULER and drafts is not None and drafts.req_ids:
-        lengths = runner.speculator.draft_lengths(drafts.req_ids, runner.cudagraph_manager)
+        lengths = runner.speculator.draft_lengths(drafts.req_ids, decodes_only=True)
         for token_ids, length in zip(drafts.draft_token_ids, lengths, strict=True):
             del token_ids[length:]
     return drafts
@@ -44,19 +78,23 @@ def execute_model(
     if trims and scheduler_output.scheduled_spec_decode_tokens:
         if trimming is Trimming.SCHEDULER:
             # The scheduler pads a request that joins with one token to go to the full length.
-            joining = (request.req_id for request in scheduler_output.scheduled_new_reqs)
-            lengths = dict.fromkeys(joining, runner.speculator.planner.width - 1)
+            joining = [request.req_id for request in scheduler_output.scheduled_new_reqs]
+            lengths = dict.fromkeys(joining, runner.speculator.last_length()) if joining else {}
         else:
-            lengths = _plan(runner, scheduler_output)
+            lengths = _plan(runner.speculator, scheduler_output)
         scheduler_output = _cut(scheduler_output, lengths)
     return original(runner, scheduler_output, *args, **kwargs)
 
 
-def _plan(runner: Any, scheduled: Any) -> dict[str, int]:
-    drafts = scheduled.scheduled_spec_decode_tokens
-    total = sum(map(len, drafts.values())) + len(drafts)
-    graphs = runner.cudagraph_manager if total == scheduled.total_num_scheduled_tokens else None
-    return dict(zip(drafts, runner.speculator.draft_lengths([*drafts], graphs), strict=True))
+def _plan(speculator: EchodraftSpeculator, scheduled: Any) -> dict[str, int]:
+    drafts, tokens = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
+    lengths = speculator.draft_lengths([*drafts], decodes_only=len(drafts) == len(tokens))
+    if speculator.support.shape is Shape.UNIFORM:
+        # The token budget or the context limit may have left a request a shorter draft, or none.
+        new = {request.req_id for request in scheduled.scheduled_new_reqs}
+        decodes = (n for r, n in tokens.items() if r in drafts or (n == 1 and r not in new))
+        lengths = [min(lengths[0], min(decodes) - 1)] * len(lengths)
+    return dict(zip(drafts, lengths, strict=True))
 
 
 def _cut(scheduled: Any, lengths: dict[str, int]) -> Any:

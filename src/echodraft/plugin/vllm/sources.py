@@ -34,6 +34,8 @@ class TritonSource:
 
         self._launcher = Launcher(config, tokens, lengths, preload)
         self._unopened: dict[int, tuple[int, str]] = {}
+        fields = *self._launcher.state, *self._launcher.drafts
+        self.device_bytes: int = sum(field.nbytes for field in fields if torch.is_tensor(field))
 
     def open(self, slot: int, prompt_ids: Sequence[int], scope: str) -> None:
         # vLLM writes the prompt to the device only after it has told the speculator.
@@ -56,6 +58,8 @@ class TritonSource:
 
 class HostSource:
     """The same on the host, which waits for each step's tokens."""
+
+    device_bytes = 0
 
     def __init__(
         self,

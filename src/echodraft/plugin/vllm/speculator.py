@@ -4,9 +4,10 @@ import logging
 import math
 import re
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,11 +20,14 @@ from echodraft.drafting.config import MAX_VOCAB_SIZE, DraftConfig
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import describe_memory, shared_preload
+from echodraft.plugin.vllm.backends import Shape, Support
 from echodraft.plugin.vllm.config import tokenizer_of
+from echodraft.plugin.vllm.draft_length import describe_capacity
 from echodraft.plugin.vllm.feed import Feed, Step
-from echodraft.plugin.vllm.graphs import graph_widths
-from echodraft.plugin.vllm.hooks import METRICS_HOOKS, TRIM_HOOKS, install_once
+from echodraft.plugin.vllm.graphs import add_narrow_graphs, graph_widths
+from echodraft.plugin.vllm.hooks import RUNNER_HOOKS, SAMPLING_HOOKS, TRIM_HOOKS, install_once
 from echodraft.plugin.vllm.planner import Planner
+from echodraft.plugin.vllm.sampling import LOSSLESS_METHODS
 from echodraft.plugin.vllm.scope import scope_of
 from echodraft.plugin.vllm.sources import HostSource, Proposal, TritonSource
 from echodraft.plugin.vllm.trimming import Trimming, choose_trimming
@@ -34,6 +38,9 @@ logger = logging.getLogger("vllm.echodraft")  # under vLLM's, for its handler an
 _UNTRIMMED_COST = 0.01
 _LOG_SECONDS = 30
 _WARM_UP_ID = re.compile(r"_\w*warmup")
+_SHAPES = {Shape.UNIFORM: "one width a step", Shape.RAGGED: "a length for each request"}
+
+_T = TypeVar("_T")
 
 
 def choose_backend(asked: str | None, device_type: str) -> str:
@@ -52,7 +59,10 @@ class EchodraftSpeculator(BaseSpeculator):
         num_valid_draft_tokens: [slots], on the device: the length of each request's last draft.
         draft_token_confidence_probs: [requests, K], for vLLM's adaptive verification.
         warming_up: Whether every request so far was one of vLLM's own.
+        support: The shape that the attention backends allow, once the KV cache exists.
     """
+
+    support: Support
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         flags = read_flags()
@@ -63,7 +73,11 @@ class EchodraftSpeculator(BaseSpeculator):
         waiting_is_free = backend == "host" or device.type == "cpu"
         self.trimming = choose_trimming(vllm_config, flags.trim, waiting_is_free)
         self.enable_adaptive_verification = self.trimming is Trimming.ADAPTIVE
-        install_once(METRICS_HOOKS)
+        method = vllm_config.speculative_config.rejection_sample_method
+        self.honours_seeds = flags.sampling and method in LOSSLESS_METHODS
+        install_once(RUNNER_HOOKS)
+        if self.honours_seeds:
+            install_once(SAMPLING_HOOKS)
         if self.trimming.is_ours:
             install_once(TRIM_HOOKS)
 
@@ -87,29 +101,49 @@ class EchodraftSpeculator(BaseSpeculator):
         self._steps = 0
         self._next_log = 0.0 if flags.token_cost is None else math.inf
         self.warming_up = True
+        self._saw_warm_up = False  # since the last reset
         self._has_graphs = False
         self._in_flight = vllm_config.max_concurrent_batches - 1
         self._feed = Feed(self._shape, self._in_flight, device, PIN_MEMORY)
         self.planner = self._make_planner()
-        logger.info(
-            "echodraft: up to %d draft tokens on the %s backend, token cost %s, %s; %s",
-            self._depth,
-            backend,
-            "measured" if flags.token_cost is None else flags.token_cost,
-            describe_memory(flags, preload),
-            self.trimming.value,
-        )
+        self._description = [
+            f"up to {self._depth} draft tokens on the {backend} backend, token cost "
+            f"{'measured' if flags.token_cost is None else flags.token_cost}, "
+            f"{describe_memory(flags, preload)}",
+            f"{self._source.device_bytes / 2**20:.0f} MiB of device memory in all",
+            *describe_capacity(vllm_config),
+        ]
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         self._has_graphs = cudagraph_mode.has_full_cudagraphs()
+
+    def attach(self, graph_manager: Any, support: Support) -> None:
+        """Take the runner's graph manager, and the shape that its attention backends allow."""
+        self.support = support
+        if self.trimming.is_ours and support.shape is Shape.FIXED:
+            self.trimming = Trimming.STOCK_SHAPE
+        if self.trimming.is_ours:
+            add_narrow_graphs(graph_manager, self.planner.widths)
+        # vLLM frees the graphs that it captured to measure their memory by dropping the manager.
+        self._graph_manager = weakref.proxy(graph_manager)
+
+    def log_start(self) -> None:
+        way = self.trimming.value
+        if self.trimming.is_ours:
+            way += f", {_SHAPES[self.support.shape]}"
+        if self.trimming.is_ours or self.trimming is Trimming.STOCK_SHAPE:
+            way += f" ({self.support.reason})"
+        seeds = [] if self.honours_seeds else ["a seeded text depends on the drafts"]
+        logger.info("echodraft: %s", "; ".join([*self._description, way, *seeds]))
 
     def capture(self) -> None:
         """The drafter has no graph of its own."""
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         """A resumed request starts anew, with what it has generated as part of its prompt."""
-        # Some of the warm-up comes after vLLM's own call to `reset_state`.
-        if self.warming_up and not _WARM_UP_ID.match(new_req_data.req_id):
+        if self.warming_up and _WARM_UP_ID.match(new_req_data.req_id):
+            self._saw_warm_up = True
+        elif self.warming_up:
             self.warming_up = False
             self.reset_state()
         self._source.open(req_index, new_req_data.prefill_token_ids, scope_of(new_req_data))
@@ -117,8 +151,17 @@ class EchodraftSpeculator(BaseSpeculator):
         self._unread[req_index] = 0
         self.planner.forget(req_index)
 
+    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
+        # Some of the warm-up comes after vLLM's own call to `reset_state`. To leave that part to
+        # the first real request would make it wait while the memory file is loaded again.
+        if self._saw_warm_up and finished_req_ids >= self._req_states.req_id_to_index.keys():
+            self.reset_state()
+
     def reset_state(self) -> None:
         """Forget the warm-up's text, and its timings, which include compilation."""
+        if not self._saw_warm_up:
+            return
+        self._saw_warm_up = False
         self._source.clear_memory()
         self.planner.take_in(self._feed.receive(leave=0))
         self.planner = self._make_planner()
@@ -147,32 +190,50 @@ class EchodraftSpeculator(BaseSpeculator):
         if not self.trimming.is_ours:
             return self._draft(batch, num_sampled, _UNTRIMMED_COST, limit).tokens
 
-        self._steps += 1
-        self.planner.take_in(self._feed.receive(leave=self._in_flight))
-        self.planner.share_timings(self._steps)
-        self._log_token_cost(size)
-        widths = batch.num_scheduled_tokens
-        uniform = not batch.has_prefill and widths.min() == widths.max()
-        step = Step(self._steps, batch.req_ids, int(widths[0]) if uniform else None)
-        if self.planner.rests(size, decodes_only=not batch.has_prefill):
+        cost = self._on_first_rank(self._begin_drafting, batch)
+        proposal = None if cost is None else self._draft(batch, num_sampled, cost, limit)
+        if get_tp_group().rank_in_group == 0:
+            widths = batch.num_scheduled_tokens
+            uniform = not batch.has_prefill and widths.min() == widths.max()
+            self._steps += 1
+            step = Step(self._steps, batch.req_ids, int(widths[0]) if uniform else None)
+            self._feed.send(step, proposal and proposal.probabilities)
+        if proposal is None:
             self.num_valid_draft_tokens.index_fill_(0, batch.idx_mapping, 0)
-            self._feed.send(step, None)
             return self._no_drafts[:size].zero_()  # vLLM may have written -1 into it
-        self._feed.begin_drafting()
-        cost = self.planner.drafting_cost(size, self._has_graphs)
-        proposal = self._draft(batch, num_sampled, cost, limit)
-        self._feed.send(step, proposal.probabilities)
         return proposal.tokens
 
-    def draft_lengths(self, request_ids: Sequence[str], graphs: Any | None) -> list[int]:
-        """How many draft tokens each request should verify next.
+    def draft_lengths(self, request_ids: Sequence[str], decodes_only: bool) -> list[int]:
+        """How many draft tokens each request should verify next."""
+        return self._on_first_rank(self._plan, request_ids, decodes_only)
 
-        `graphs` is the runner's graph manager, or `None` unless the step only decodes.
-        """
+    def last_length(self) -> int:
+        """The longest draft of the last step that was planned."""
+        return self._on_first_rank(lambda: self.planner.width - 1)
+
+    def _on_first_rank(self, decide: Callable[..., _T], *arguments: Any) -> _T:
+        """Ranks that ran different shapes would hang in a collective, so only one decides."""
+        group = get_tp_group()
+        decision = decide(*arguments) if group.rank_in_group == 0 else None
+        return group.broadcast_object(decision, src=0)
+
+    def _plan(self, request_ids: Sequence[str], decodes_only: bool) -> list[int]:
         leave = self._in_flight if self.trimming is Trimming.LAGGED else 0
         self.planner.take_in(self._feed.receive(leave))
-        widths = graphs and graph_widths(graphs, self.planner.widths, len(request_ids))
-        return self.planner.plan(request_ids, widths).tolist()
+        widths = None
+        if decodes_only:
+            widths = graph_widths(self._graph_manager, self.planner.widths, len(request_ids))
+        return self.planner.plan(request_ids, widths, self.support.shape is Shape.RAGGED).tolist()
+
+    def _begin_drafting(self, batch: Any) -> float | None:
+        """The token cost to draft at, or `None` to skip drafting in this step."""
+        self.planner.take_in(self._feed.receive(leave=self._in_flight))
+        self._log_token_cost(batch.num_reqs)
+        if self.planner.rests(batch.num_reqs, decodes_only=not batch.has_prefill):
+            return None
+        self._feed.begin_drafting()
+        one_width = self._has_graphs or self.support.shape is Shape.UNIFORM
+        return self.planner.drafting_cost(batch.num_reqs, one_width)
 
     def _draft(self, batch: Any, num_sampled: torch.Tensor, cost: float, limit: int) -> Proposal:
         most_new = int(self._unread[batch.idx_mapping_np].max())
@@ -188,11 +249,10 @@ class EchodraftSpeculator(BaseSpeculator):
         if self.warming_up or time.monotonic() < self._next_log:
             return
         self._next_log = time.monotonic() + _LOG_SECONDS
-        if get_tp_group().rank_in_group == 0:
-            cost = self.planner.token_cost(batch_size)
-            logger.info("echodraft: token cost %.3f at batch size %d", cost, batch_size)
+        cost = self.planner.token_cost(batch_size)
+        logger.info("echodraft: token cost %.3f at batch size %d", cost, batch_size)
 
     def _make_planner(self) -> Planner:
         lagged = self.trimming is Trimming.LAGGED
         slots = self._req_states.req_id_to_index
-        return Planner(slots, self._shape, self._flags.token_cost, lagged, get_tp_group())
+        return Planner(slots, self._shape, self._flags.token_cost, lagged)

@@ -17,6 +17,7 @@ class Trimming(Enum):
     ADAPTIVE = "vLLM's adaptive verification trims by our confidences"
     OFF = "drafts are verified at full length (ECHODRAFT_TRIM=0)"
     UNSUPPORTED = "drafts are verified at full length, since some ranks do not hold them"
+    STOCK_SHAPE = "drafts are verified at full length, as in stock speculation"
 
     @property
     def is_ours(self) -> bool:

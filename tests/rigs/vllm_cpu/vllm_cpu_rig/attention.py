@@ -1,73 +1,122 @@
-"""Causal attention over the paged cache, in plain torch. It reads only the device's lengths."""
+"""Causal attention over the paged cache, in plain torch, with or without a sliding window.
 
+RIG_ATTENTION chooses which of vLLM's backends it behaves like:
+    any (default)  Triton attention: any batch, by the device's lengths.
+    uniform        TRITON_MLA: decodes of one width, and the rest as prefills by the host's lengths.
+    unknown        The same, from a vendor whose backend echodraft has never seen.
+"""
+
+import os
 from itertools import pairwise
 from typing import ClassVar, NamedTuple
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+)
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-
-class Span(NamedTuple):
-    """One request of a step."""
-
-    queries: slice
-    pages: torch.Tensor
-    visible: torch.Tensor  # [queries, its whole length]
+from vllm_cpu_rig.recording import as_one_launch
 
 
 class Step(NamedTuple):
-    spans: list[Span]
+    """A graph keeps the numbers that it was captured with, and reads the tensors anew."""
+
+    query_start_loc: torch.Tensor  # [requests + 1]
+    seq_lens: torch.Tensor  # [requests]
+    block_table: torch.Tensor  # [requests, pages]
     slots: torch.Tensor  # [tokens]: where each is cached, or -1
+    max_query_len: int
 
 
 class RigBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
 
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
         batch = common_attn_metadata
-        page_size = self.kv_cache_spec.block_size
-        spans = []
-        bounds = pairwise(batch.query_start_loc[: batch.num_reqs + 1].tolist())
-        for row, (start, end) in enumerate(bounds):
-            length = int(batch.seq_lens[row])
-            if end > start:
-                pages = batch.block_table_tensor[row, : (length - 1) // page_size + 1]
-                visible = torch.ones(end - start, length, dtype=torch.bool)
-                spans.append(Span(slice(start, end), pages, visible.tril(length - end + start)))
-        return Step(spans, batch.slot_mapping[: batch.num_actual_tokens])
+        return Step(
+            batch.query_start_loc[: batch.num_reqs + 1],
+            batch.seq_lens,
+            batch.block_table_tensor,
+            batch.slot_mapping[: batch.num_actual_tokens],
+            batch.max_query_len,
+        )
+
+
+class UniformBuilder(RigBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+
+    def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
+        batch = common_attn_metadata
+        step = super().build(common_prefix_len, batch)
+        decodes, prefills, *_ = split_decodes_and_prefills(
+            batch, self.reorder_batch_threshold, require_uniform=True
+        )
+        if not prefills:
+            return step
+        lengths = batch.seq_lens[:decodes], batch.seq_lens_cpu_upper_bound[decodes:]
+        return step._replace(seq_lens=torch.cat(lengths))
 
 
 class RigAttention(AttentionImpl):
     def __init__(
         self, num_heads, head_size, scale, num_kv_heads, alibi, window, cache_type, cap, *_, **__
     ):
-        if alibi is not None or window or cap:
-            raise NotImplementedError("the rig has only plain causal attention")
-        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
+        if alibi is not None or cap:
+            raise NotImplementedError("the rig has neither ALiBi nor capped logits")
+        self.num_heads, self.num_kv_heads, self.window = num_heads, num_kv_heads, window
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, cache_type
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **_):
         """`kv_cache` is [pages, KV heads, page size, 2 * head size]."""
         output.zero_()
-        if attn_metadata is None:
-            return output
-        cache = kv_cache.transpose(1, 2)
+        if attn_metadata is not None:
+            self._attend(query, key, value, kv_cache.transpose(1, 2), attn_metadata, output)
+        return output
+
+    @as_one_launch
+    def _attend(self, query, key, value, cache, step, output):
         page_size = cache.shape[1]
-        [cached] = torch.where(attn_metadata.slots >= 0)
-        slots = attn_metadata.slots[cached]
+        [cached] = torch.where(step.slots >= 0)
+        slots = step.slots[cached]
         cache[slots // page_size, slots % page_size] = torch.cat((key, value), -1)[cached]
-        for span in attn_metadata.spans:
-            context = cache[span.pages].flatten(0, 1)[: span.visible.shape[1]]
-            inputs = (query[span.queries], *context.chunk(2, -1))
-            output[span.queries] = torch.nn.functional.scaled_dot_product_attention(
+        for row, (start, end) in enumerate(pairwise(step.query_start_loc.tolist())):
+            assert end - start <= step.max_query_len, "a kernel's grid would leave rows out"
+            if end == start:
+                continue
+            length = max(int(step.seq_lens[row]), end - start)
+            first = max(length - (end - start) - self.window + 1, 0) if self.window else 0
+            pages = step.block_table[row, : (length - 1) // page_size + 1]
+            context = cache[pages].flatten(0, 1)[first:length]
+            distance = torch.arange(start - end, 0)[:, None] - torch.arange(-len(context), 0)
+            inputs = (query[start:end], *context.chunk(2, -1))
+            output[start:end] = torch.nn.functional.scaled_dot_product_attention(
                 *(tensor.transpose(0, 1)[None] for tensor in inputs),
-                span.visible,
+                (distance >= 0) & (distance < (self.window or length)),
                 scale=self.scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)
-        return output
+
+
+def _builder_class():
+    kind = os.environ.get("RIG_ATTENTION", "any")
+    if kind == "uniform":
+        from echodraft.plugin.vllm.backends import BUILDERS
+
+        model = "vllm.v1.attention.backends.mla.triton_mla.TritonMLAMetadataBuilder"
+        BUILDERS[f"{__name__}.{UniformBuilder.__name__}"] = BUILDERS[model]
+    return {"any": RigBuilder, "uniform": UniformBuilder, "unknown": UniformBuilder}[kind]
 
 
 class RigBackend(AttentionBackend):
@@ -75,6 +124,6 @@ class RigBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float32]
 
     get_name = staticmethod(lambda: "CUSTOM")
-    get_builder_cls = staticmethod(lambda: RigBuilder)
+    get_builder_cls = staticmethod(_builder_class)
     get_impl_cls = staticmethod(lambda: RigAttention)
     supported_kv_cache_layouts = classmethod(lambda cls: (KVCacheLayout.LBHNC,))

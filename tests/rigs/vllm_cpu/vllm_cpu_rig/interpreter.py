@@ -104,5 +104,10 @@ def let_grids_set_arguments():
 
 
 def skip_autotuning():
-    """There is no device to time on, so all of a kernel's configurations tie."""
-    autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
+    """There is no device to time on, and the interpreter pays for each program, so of a kernel's
+    tiles in one dimension the largest wins. All other configurations tie."""
+
+    def bench(self, *args, config, **kwargs):
+        return [-max(config.kwargs.values()) if len(config.kwargs) == 1 else 0.0] * 3
+
+    autotuner.Autotuner._bench = bench

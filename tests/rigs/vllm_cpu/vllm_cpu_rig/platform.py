@@ -24,12 +24,14 @@ class RigPlatform(Platform):
     get_current_memory_usage = _constant(0)
     get_device_name = _constant("cpu")
     get_device_total_memory = _constant(psutil.virtual_memory().total)
+    graph_pool_handle = _constant((0, 1))
     import_kernels = _constant(None)
     is_pin_memory_available = _constant(False)
     manual_seed_all = _constant(None)
     num_compute_units = _constant(1)
     set_device = _constant(None)
     support_hybrid_kv_cache = _constant(True)
+    support_static_graph_mode = _constant(True)
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

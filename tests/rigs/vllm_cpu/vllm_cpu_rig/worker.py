@@ -9,9 +9,12 @@ import json
 import os
 
 import torch
+from vllm.model_executor.layers.mamba.ops import mamba_ssm
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_cpu_rig import graphs
 
 
 class RigWorker(gpu_worker.Worker):
@@ -21,6 +24,10 @@ class RigWorker(gpu_worker.Worker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
+        graphs.install()
+        # One program for each head of a Mamba layer, in place of one for every four channels.
+        mamba_ssm._ssm_config_override = 64, 4
+        gpu_worker.init_workspace_manager(self.device)
         self.model_runner = self._make_model_runner()
 
     def _maybe_get_memory_pool_context(self, tag):
@@ -32,6 +39,8 @@ class RigWorker(gpu_worker.Worker):
     def compile_or_warm_up_model(self):
         if os.environ.get("RIG_WARM_UP"):
             gpu_worker.warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        if not self.model_config.enforce_eager:
+            self.model_runner.capture_model()
         if folder := os.environ.get("RIG_STEPS"):
             self._record_steps(f"{folder}/{self.rank}.jsonl")
         return CompilationTimes(language_model=0.0, encoder=0.0)
@@ -39,14 +48,20 @@ class RigWorker(gpu_worker.Worker):
     def _record_steps(self, path):
         prepare_inputs = self.model_runner.prepare_inputs
 
-        def prepare_and_record(*args, **kwargs):
-            batch = prepare_inputs(*args, **kwargs)
+        def prepare_and_record(scheduled, requests, descriptor, *args):
+            batch = prepare_inputs(scheduled, requests, descriptor, *args)
             inputs = batch.input_ids[: batch.num_tokens].tolist()
             ends = batch.query_start_loc[1 : batch.num_reqs + 1].tolist()
             counts = (batch.cu_num_logits.diff() - 1).tolist()
             drafts = [inputs[end - count : end] for end, count in zip(ends, counts, strict=True)]
+            step = {
+                "prefill": batch.has_prefill,
+                "drafts": drafts,
+                "tokens": batch.num_scheduled_tokens.tolist(),
+                "graph": descriptor.cg_mode.name == "FULL",
+            }
             with open(path, "a") as file:
-                print(json.dumps({"prefill": batch.has_prefill, "drafts": drafts}), file=file)
+                print(json.dumps(step), file=file)
             return batch
 
         self.model_runner.prepare_inputs = prepare_and_record

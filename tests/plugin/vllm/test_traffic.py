@@ -1,0 +1,132 @@
+"""Whole responses against plain decoding's, on tiny models under graphs and async scheduling."""
+
+import contextlib
+from itertools import pairwise
+
+import pytest
+
+from tests.rigs import parity, soak
+from tests.rigs.models import WINDOW, save_tiny_model
+from tests.rigs.responses import ask_all
+from tests.rigs.tiny_language import STORY, token_id
+from tests.rigs.vllm import GRAPHS, VLLM, speculate
+from tests.rigs.vllm_traffic import Watch
+
+LAGGED = speculate(speculator_options={"async_trim": "lagged"})
+FIXED_COST = {"ECHODRAFT_TOKEN_COST": "0.1"}
+ROOMY = "--max-num-seqs", 16, "--max-model-len", 160
+# Prompts are chunked, requests preempted, and drafts cut short by the budget and the context limit.
+TIGHT = "--max-num-seqs", 12, "--max-model-len", 64, "--max-num-batched-tokens", 72
+EIGHT = speculate(num_speculative_tokens=8, speculator_options={"async_trim": "lagged"})
+OWN_PARAMETERS = {
+    "stop string kept": [{}, {"include_stop_str_in_output": True}],
+    "bad words": [{}, {"bad_words": [" blue owl", " ran far"]}],
+    "token ids": [{}, {"return_token_ids": True}],
+}
+slow = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def servers(folder, kind, shared, ours, env, **shape):
+    """Plain decoding, and echodraft under graphs."""
+    model = save_tiny_model(folder, kind, **shape)
+    with (
+        VLLM(*shared, model=model) as plain,
+        VLLM(*shared, *GRAPHS, *ours, model=model, env=env) as server,
+    ):
+        yield plain, server
+
+
+@pytest.fixture(scope="module")
+def attention(tmp_path_factory):
+    with servers(tmp_path_factory.mktemp("model"), "attention", ROOMY, LAGGED, FIXED_COST) as pair:
+        yield pair
+
+
+@pytest.mark.parametrize("strength", [2, pytest.param(3, marks=slow)])
+def test_parity(attention, strength):
+    plain, server = attention
+    bodies = parity.requests(strength, parity.PARAMETERS | OWN_PARAMETERS)
+    watch = Watch(server)
+    parity.assert_parity(server, bodies, ask_all(plain, bodies, clients=8))
+    assert watch.count("spec_decode_num_accepted_tokens") > watch.count("generation_tokens") / 4
+
+
+def test_a_seed_gives_plain_decodings_text_whatever_was_drafted(attention):
+    plain, server = attention
+    sampling = {"seed": 7, "temperature": 1.5, "cache_salt": "seeds"}
+    expected = plain.generate(STORY, 24, **sampling)
+    assert expected != plain.generate(STORY, 24)
+    drafts = []
+    for _ in range(3):  # each time the memory knows more
+        watch = Watch(server)
+        assert server.generate(STORY, 24, **sampling) == expected
+        drafts.append(watch.drafts())
+    assert drafts[0] != drafts[-1]
+    assert watch.count("spec_decode_num_accepted_tokens") > 12
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [{"max_tokens": 5}, {"stop_token_ids": [token_id(" frog")]}, {"stop": [" frog"]}],
+    ids=["length", "stop token", "stop string"],
+)
+def test_only_tokens_that_were_sent_count_as_accepted(attention, ending):
+    _, server = attention
+    body = {"prompt": STORY * 2 + " red fox,", "max_tokens": 20, "cache_salt": "counters"}
+    server.complete(**body)
+    watch = Watch(server)
+    [choice] = server.complete(**body | ending)
+    sent = len(choice["token_ids"])
+    assert len(watch.rows()) > sent == 5
+    server.complete(STORY, 1)  # by whose end the step that ran past the stop has been counted
+    accepted = watch.count("spec_decode_num_accepted_tokens")
+    assert accepted == watch.count("spec_decode_num_accepted_tokens_per_pos")
+    assert accepted == watch.count("echodraft_draft_tokens_accepted")
+    assert 1 + watch.count("echodraft_steps") + accepted == sent
+
+
+def run_soak(plain, server, count):
+    clients = soak.traffic(count, longest_prompt=40, longest_output=24)
+    watch = Watch(server)
+    soak.assert_soak(server, clients, soak.reference(plain, clients))
+    assert watch.count("spec_decode_num_accepted_tokens") > count
+    assert watch.count("num_preemptions") > 0
+    assert watch.count("request_success") < count  # the rest were aborted
+    steps = server.steps()
+    assert sum(step["prefill"] and any(step["drafts"]) for step in steps) > 5
+    assert len({step["tokens"][0] for step in steps if step["graph"]}) > 1
+    return steps
+
+
+def decode_widths(step):
+    return {len(draft) + 1 for draft in step["drafts"] if draft}
+
+
+CLIENTS = [100, pytest.param(600, marks=slow)]
+
+
+@pytest.mark.parametrize("clients", CLIENTS)
+def test_soak_with_a_sliding_window_on_a_backend_that_takes_one_width(tmp_path, clients):
+    shared = *TIGHT, "--block-size", 16, "--num-gpu-blocks-override", 36
+    env = {"RIG_ATTENTION": "uniform"}
+    with servers(tmp_path, "sliding-window-vllm", shared, EIGHT, env | FIXED_COST) as pair:
+        assert "one width a step" in pair[1].log
+        steps = run_soak(*pair, clients)
+    assert max(len(decode_widths(step)) for step in steps) == 1
+    assert max(max(step["tokens"]) for step in steps) > WINDOW
+
+
+@pytest.mark.parametrize("clients", CLIENTS)
+def test_soak_on_a_mamba_hybrid(tmp_path, clients):
+    shared = *TIGHT, "--num-gpu-blocks-override", 40
+    one_head = {"mamba_expand": 1, "mamba_n_heads": 1, "mamba_d_head": 64}
+    with servers(tmp_path, "mamba2", shared, LAGGED, FIXED_COST, **one_head) as pair:
+        assert "up to 3 draft tokens" in pair[1].log
+        steps = run_soak(*pair, clients)
+    assert any(len(decode_widths(step)) > 1 for step in steps)
+    # A prefill chunk of the full width, beside a decode with no draft.
+    assert any(
+        step["prefill"] and any(pair == (1, 4) for pair in pairwise(step["tokens"]))
+        for step in steps
+    )
