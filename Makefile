@@ -54,7 +54,7 @@ test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
 test-vllm: $(VENVS)/vllm/.ready  ## The tests on real vLLM
 	$(VLLM)/pytest $(VLLM_TESTS) $(SELECT)
 
-test-kernels: $(VENVS)/vllm/.ready  ## The Triton kernels: interpreted, and compiled for four GPUs
+test-kernels: $(VENVS)/vllm/.ready $(VENVS)/triton-3.6.0  ## The Triton kernels: interpreted, and compiled for four GPUs
 	$(VLLM)/pytest $(KERNEL_TESTS) $(SELECT)
 
 check-kernels: $(VENVS)/ascend/.ready $(VENVS)/sglang/.ready  ## Compile for Ascend and NVIDIA; print UB use
@@ -73,11 +73,11 @@ check-install: $(ENGINE_ENVS)  ## The built package beside each engine
 test-tritons: $(VENVS)/vllm/.ready $(OTHER_TRITONS:%=$(VENVS)/triton-%)  ## The same on other Tritons
 	for version in $(OTHER_TRITONS); do \
 		PYTHONPATH=$(VENVS)/triton-$$version $(VLLM)/pytest $(KERNEL_TESTS) -m "not slow" \
-			--ignore=$(KERNEL_TESTS)/test_benchmark.py || exit; \
+			--ignore=$(KERNEL_TESTS)/test_gpu_check.py || exit; \
 	done
 
 test-gpu: $(VENVS)/vllm/.ready  ## The Triton kernels on this machine's GPU
-	TRITON_INTERPRET=0 $(VLLM)/pytest $(KERNEL_TESTS)/test_identity.py $(KERNEL_TESTS)/test_benchmark.py \
+	TRITON_INTERPRET=0 $(VLLM)/pytest $(KERNEL_TESTS)/test_identity.py $(KERNEL_TESTS)/test_gpu_check.py \
 		$(KERNEL_TESTS)/kda_verify
 
 test-ascend: $(VENVS)/sglang/.ready  ## The tests on real SGLang and the pretend Ascend

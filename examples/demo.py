@@ -28,19 +28,22 @@ def on_sglang_npu():
 
 
 def on_vllm():
-    print("vLLM on the CPU rig. Triton is interpreted, so go by the counts and not by the times.")
+    print("vLLM on the CPU rig, with full graphs and async scheduling, as on an accelerator.")
+    print("Triton is interpreted, so go by the counts and not by the times.")
 
     def speculate(method, **options):
         return shlex.join(vllm.speculate(method, num_speculative_tokens=8, **options))
 
+    # A GPU's defaults: the Triton drafter, and no wait for the step in flight.
+    ours = speculate("echodraft", speculator_options={"async_trim": "lagged"})
     flags = (
         "no speculation:",
         f"ngram_gpu: {speculate('ngram_gpu', prompt_lookup_min=2, prompt_lookup_max=5)}",
         f"suffix: {speculate('suffix')}",
-        f"echodraft: ECHODRAFT_BACKEND=triton ECHODRAFT_TOKEN_COST=0.1 {speculate('echodraft')}",
+        f"echodraft: ECHODRAFT_BACKEND=triton ECHODRAFT_TOKEN_COST=0.1 {ours}",
     )
     bodies = [*requests("code edit"), *requests("prose"), *requests("list")]
-    return bodies, flags, ["--repeats", 1, "--token-cost", 0.1], *vllm.VLLM.launch()
+    return bodies, flags, ["--repeats", 1, "--token-cost", 0.1], *vllm.VLLM.launch(*vllm.GRAPHS)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ SMALL = (
     *("--max-model-len", "512", "--max-num-seqs", "4", "--kv-cache-memory-bytes", str(128 << 20)),
 )
 # An accelerator's default, less the piecewise graphs of its prefills, which need a compiler.
-GRAPHS = ("--no-enforce-eager", "--compilation-config", '{"cudagraph_mode": "FULL_DECODE_ONLY"}')
+GRAPHS = ("--no-enforce-eager", "--compilation-config.cudagraph_mode", "FULL_DECODE_ONLY")
 
 
 def speculate(method="echodraft", **settings):

@@ -7,7 +7,7 @@ import pytest
 from tests.rigs.commands import build_memory
 from tests.rigs.models import save_random_model
 from tests.rigs.sampling import COIN_FLIPS, MAX_SCORE, worst_score
-from tests.rigs.vllm import VLLM, accepted_by_step, speculate
+from tests.rigs.vllm import GRAPHS, VLLM, accepted_by_step, speculate
 from tests.rigs.vllm_traffic import PROMPTS, PROSE, Watch, expected, mixed_batch, structured_batch
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,7 @@ def test_tensor_parallel_ranks_draft_and_trim_alike_at_a_measured_cost(tmp_path)
     model = save_random_model(tmp_path, "llama")  # the trained one has three KV heads
     with VLLM(model=model) as reference:
         outputs = babble(reference, PROMPTS)
-    for arguments in (LAGGED, (*speculate(), SYNC)):
+    for arguments in ((*LAGGED, *GRAPHS), (*speculate(), SYNC)):
         with VLLM(*arguments, "--tensor-parallel-size", 2, model=model) as server:
             watch = Watch(server)
             assert babble(server, PROMPTS) == outputs
@@ -96,11 +96,17 @@ def test_padding_is_verified_but_not_counted(plain, arguments, env):
         assert watch.count("spec_decode_num_draft_tokens") <= drafted < len(watch.rows())
 
 
+def test_an_unknown_backend_gets_the_stock_shape(plain):
+    with VLLM(*LAGGED, *GRAPHS, env={"RIG_ATTENTION": "unknown"}) as server:
+        assert "UniformBuilder is not a backend that echodraft knows" in server.log
+        assert lengths(serve_as_plain(server, plain)) == {0, FULL_LENGTH}
+
+
 def test_samples_at_drafted_positions_follow_the_model():
     sampling = {"temperature": 1.0, "top_k": 8}
     with VLLM(*LAGGED, "--max-num-seqs", 16, env={"ECHODRAFT_TOKEN_COST": "0.2"}) as server:
         watch = Watch(server)
-        outputs = server.generate(COIN_FLIPS, 12, n=32, seed=0, **sampling)
+        outputs = server.generate(COIN_FLIPS, 12, n=32, **sampling)  # unseeded: vLLM's kernel
         accepted = watch.count("spec_decode_num_accepted_tokens")
         assert 30 < accepted < watch.count("spec_decode_num_verified_tokens") - 30
     assert worst_score(outputs, **sampling) < MAX_SCORE

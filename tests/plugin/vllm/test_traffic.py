@@ -1,14 +1,13 @@
 """Whole responses against plain decoding's, on tiny models under graphs and async scheduling."""
 
 import contextlib
-from itertools import pairwise
 
 import pytest
 
 from tests.rigs import parity, soak
 from tests.rigs.models import WINDOW, save_tiny_model
-from tests.rigs.responses import ask_all
-from tests.rigs.tiny_language import STORY, token_id
+from tests.rigs.responses import ask_all, assert_same
+from tests.rigs.tiny_language import STORY, prompt_ids, token_id
 from tests.rigs.vllm import GRAPHS, VLLM, speculate
 from tests.rigs.vllm_traffic import Watch
 
@@ -93,7 +92,7 @@ def run_soak(plain, server, count):
     assert watch.count("spec_decode_num_accepted_tokens") > count
     assert watch.count("num_preemptions") > 0
     assert watch.count("request_success") < count  # the rest were aborted
-    steps = server.steps()
+    steps = watch.steps()
     assert sum(step["prefill"] and any(step["drafts"]) for step in steps) > 5
     assert len({step["tokens"][0] for step in steps if step["graph"]}) > 1
     return steps
@@ -117,16 +116,35 @@ def test_soak_with_a_sliding_window_on_a_backend_that_takes_one_width(tmp_path, 
     assert max(max(step["tokens"]) for step in steps) > WINDOW
 
 
-@pytest.mark.parametrize("clients", CLIENTS)
-def test_soak_on_a_mamba_hybrid(tmp_path, clients):
-    shared = *TIGHT, "--num-gpu-blocks-override", 40
+@pytest.fixture(scope="module")
+def mamba(tmp_path_factory):
+    folder, shared = tmp_path_factory.mktemp("model"), (*TIGHT, "--num-gpu-blocks-override", 40)
     one_head = {"mamba_expand": 1, "mamba_n_heads": 1, "mamba_d_head": 64}
-    with servers(tmp_path, "mamba2", shared, LAGGED, FIXED_COST, **one_head) as pair:
+    few_graphs = "--compilation-config.decode_cudagraph_capture_request_sizes", "[1,2,4,8,12]"
+    ours = *LAGGED, *few_graphs
+    with servers(folder, "mamba2", shared, ours, FIXED_COST, **one_head) as pair:
         assert "up to 3 draft tokens" in pair[1].log
-        steps = run_soak(*pair, clients)
+        yield pair
+
+
+@pytest.mark.parametrize("clients", CLIENTS)
+def test_soak_on_a_mamba_hybrid(mamba, clients):
+    steps = run_soak(*mamba, clients)
     assert any(len(decode_widths(step)) > 1 for step in steps)
-    # A prefill chunk of the full width, beside a decode with no draft.
-    assert any(
-        step["prefill"] and any(pair == (1, 4) for pair in pairwise(step["tokens"]))
-        for step in steps
-    )
+
+
+@pytest.mark.parametrize("length", [1, 4])
+def test_a_prompt_as_long_as_a_decode_joins_one_that_has_no_draft(mamba, length):
+    plain, server = mamba
+    common = {"ignore_eos": True, "logprobs": 0, "cache_salt": str(length)}
+    # So hot that nothing repeats.
+    long = {"prompt": STORY, "max_tokens": 24, "temperature": 50, "seed": 1, **common}
+    short = [
+        {"prompt": prompt_ids(length, seed), "max_tokens": 2, "temperature": 0, **common}
+        for seed in range(5)
+    ]
+    watch = Watch(server)
+    bodies = [long, *short]
+    responses = ask_all(server, bodies, clients=2)
+    assert_same(bodies, responses, ask_all(plain, bodies, clients=2))
+    assert [1, length] in [step["tokens"] for step in watch.steps() if step["prefill"]]

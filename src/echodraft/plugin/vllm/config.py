@@ -1,5 +1,6 @@
 """What `"method": "echodraft"` means to vLLM. Every process of such a server loads this."""
 
+import sys
 from typing import Any
 
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramGPUSpeculatorConfig
@@ -10,7 +11,13 @@ from echodraft.flags import read_flags, warn_of_unknown_flags
 from echodraft.plugin.memory import read_preload
 from echodraft.plugin.versions import check_engine_version
 from echodraft.plugin.vllm.draft_length import defer_default
-from echodraft.plugin.vllm.hooks import DEFAULT_LENGTH_HOOKS, ENGINE_HOOKS, install_once
+from echodraft.plugin.vllm.hooks import (
+    DEFAULT_LENGTH_HOOKS,
+    ENGINE_HOOKS,
+    RUNNER_MODULE,
+    WORKER_HOOKS,
+    install_once,
+)
 from echodraft.plugin.vllm.trimming import read_async_trim
 from echodraft.tokenizer import TokenizerSource
 
@@ -45,6 +52,8 @@ class EchodraftConfig(SpeculatorConfig):
         # The engine core and the workers get their configuration ready-made, and never call
         # `configure`. They all make one of these before they schedule a step.
         install_once(ENGINE_HOOKS)
+        if RUNNER_MODULE in sys.modules:
+            install_once(WORKER_HOOKS)
 
     @classmethod
     def configure(cls, spec: Any) -> None:

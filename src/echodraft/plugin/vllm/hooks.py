@@ -10,7 +10,8 @@ from echodraft.plugin.hooks import Hook, install, resolve
 from echodraft.plugin.triton_hooks import libdevice_hooks
 
 _OURS = "echodraft.plugin.vllm"
-_RUNNER = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
+RUNNER_MODULE = "vllm.v1.worker.gpu.model_runner"
+_RUNNER = f"{RUNNER_MODULE}.GPUModelRunner"
 
 # Applied as the plugin loads where vLLM finds an NPU.
 LIBDEVICE_HOOKS = libdevice_hooks()
@@ -35,6 +36,13 @@ ENGINE_HOOKS = (
         flag="ECHODRAFT",
         retired_by="cache_salt as a field of NewRequestData",
         patch=patches.CACHE_SALT,
+    ),
+    Hook(
+        target="vllm.v1.core.sched.scheduler.Scheduler._update_after_schedule",
+        replacement=f"{_OURS}.batch:unpad_first_tokens",
+        reason="a prompt of one token is padded with drafts, which corrupt a recurrent state",
+        flag="ECHODRAFT",
+        retired_by="padding only a request that has computed tokens",
     ),
     *(
         Hook(
@@ -66,7 +74,18 @@ ENGINE_HOOKS = (
     ),
 )
 
-# Applied in the worker, to the model runner, so that they hold under any `worker_cls`.
+# Applied in every worker, also on the pipeline stages that have no speculator.
+WORKER_HOOKS = (
+    Hook(
+        target=f"{RUNNER_MODULE}.sort_batch_req_ids",
+        replacement=f"{_OURS}.batch:sort_batch_req_ids",
+        reason="a prefill chunk of the full width is put ahead of the decodes that have no draft",
+        flag="ECHODRAFT",
+        retired_by="ordering the requests that have no draft by their tokens alone",
+    ),
+)
+
+# Applied by the speculator, to the model runner, so that they hold under any `worker_cls`.
 RUNNER_HOOKS = (
     Hook(
         target=f"{_RUNNER}.initialize_kv_cache",
@@ -98,13 +117,6 @@ TRIM_HOOKS = (
         reason="the async scheduler books the full length before a draft exists",
         flag="ECHODRAFT_TRIM",
         retired_by="letting a speculator set each step's draft lengths",
-    ),
-    Hook(
-        target="vllm.v1.worker.gpu.model_runner.sort_batch_req_ids",
-        replacement=f"{_OURS}.runner:sort_batch_req_ids",
-        reason="a prefill chunk of the full width is put ahead of the decodes that have no draft",
-        flag="ECHODRAFT_TRIM",
-        retired_by="ordering the requests that have no draft by their tokens alone",
     ),
     Hook(
         target="vllm.v1.attention.backends.mamba_attn.BaseMambaAttentionMetadataBuilder"

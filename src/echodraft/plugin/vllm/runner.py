@@ -38,17 +38,6 @@ def initialize_kv_cache(
         speculator.log_start()
 
 
-def sort_batch_req_ids(
-    original: Callable[..., list[str]],
-    tokens: dict[str, int],
-    drafts: dict[str, list[int]],
-    decode_query_len: int,
-) -> list[str]:
-    """Around the order of a batch. Backends take all from the first prefill on for prefills."""
-    order = original(tokens, drafts, decode_query_len)
-    return sorted(order, key=lambda request: 0 if drafts.get(request) else tokens[request])
-
-
 def count_drafted_and_verified(original: Callable[..., Any], runner: Any, batch: Any) -> Any:
     """Around `_get_num_drafted_and_verified`: padding is neither."""
     if _trimming(runner) is None or batch.num_draft_tokens_per_req is None:
