@@ -67,6 +67,11 @@ def test_chains_need_no_move_and_no_reconstruction(server):
     assert server.records("stock-corpus") == []
 
 
+def test_no_vendor_verifier_is_compiled_in_service(server):
+    assert server.generate(EDIT, 24)["meta_info"]["spec_num_correct_drafts"] > 0
+    assert server.records("compile") == []
+
+
 def test_samples_follow_the_model(server):
     assert "lossless sampling" in start_line(server)
     assert_samples_follow_the_model(server)

@@ -91,4 +91,4 @@ class SGLang(_OnRig):
 class SGLangOnAscend(_OnRig):
     DEVICE = ("--device", "npu")
     ENV = ASCEND_ENV
-    FEATURES = ()
+    FEATURES = ("npu_seeds",)

@@ -40,12 +40,15 @@ def _extend_engine(flags: Flags) -> None:
         from sglang.srt.utils import is_npu
 
         from echodraft.plugin.sglang.arguments import resolve_arguments
+        from echodraft.plugin.sglang.plain_defaults import EARLY_STEPS
 
         ascend = ASCEND_LOAD_HOOKS if flags.npu and is_npu() else ()
         check_hooks = install(LOAD_HOOKS + ascend, apply_hook)
         register_resolution_hook("handle_speculative_decoding")(
             partial(resolve_arguments, check_hooks)
         )
+        for step, around in EARLY_STEPS.items():
+            register_resolution_hook(step)(around)
     except (ImportError, ValueError) as error:
         raise StartupError(
             f"echodraft cannot extend SGLang's argument resolution: {error}. "

@@ -1,5 +1,6 @@
-"""Check the device's limits, and settle trees or chains, while SGLang resolves its arguments."""
+"""Check the device's limits, and settle the draft's shape, as SGLang resolves its arguments."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,6 @@ from sglang.srt.arg_groups.model_override_base import (
     attention_backends_of,
     model_config_of,
     resolving_view,
-    use_mla_backend,
 )
 from sglang.srt.arg_groups.overrides import declare_resolution
 
@@ -17,8 +17,13 @@ from echodraft.platforms import ASCEND, Platform, platform_of
 from echodraft.platforms.ascend.support import why_unsupported
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import read_preload
-from echodraft.plugin.sglang.backends import verify_backend
+from echodraft.plugin.sglang.backends import NAMES, UNKNOWN
+from echodraft.plugin.sglang.draft_length import default_width
+from echodraft.plugin.sglang.plain_defaults import is_ngram
+from echodraft.plugin.sglang.shapes import model_takes_trees, verify_backend
 from echodraft.tokenizer import TokenizerSource
+
+logger = logging.getLogger("echodraft")
 
 # SGLang does not record whether a breadth was passed, so its default counts as not passed.
 _DEFAULT_BREADTH = 10
@@ -30,7 +35,7 @@ def resolve_arguments(
     """Around the `handle_speculative_decoding` step."""
     warn_of_unknown_flags()
     config = resolving_view(server_args)
-    if (config.speculative_algorithm or "").upper() == "NGRAM":
+    if is_ngram(config.speculative_algorithm):
         check_hooks()
         flags = read_flags()
         platform = platform_of(config.device)
@@ -39,6 +44,7 @@ def resolve_arguments(
             _check_platform(server_args, platform)
             if flags.drafter:
                 _check_drafter(config, flags)
+                _settle_width(server_args)
             if not platform.trees or (flags.drafter and not _verifies_trees(server_args)):
                 # Backends take their causal path, and SGLang allows pages, only at breadth 1.
                 declare_resolution(server_args, "echodraft", speculative_ngram_max_bfs_breadth=1)
@@ -86,18 +92,34 @@ def _check_drafter(config: Any, flags: Flags) -> None:
     read_preload(flags, lambda: TokenizerSource(name, config.revision, config.trust_remote_code))
 
 
-def _verifies_trees(server_args: Any) -> bool:
-    from sglang.srt.configs.hybrid_arch import mambaish_config
-
+def _settle_width(server_args: Any) -> None:
     config = resolving_view(server_args)
-    prefill, decode = attention_backends_of(config)
-    _, backend = verify_backend(prefill, decode, config.speculative_attention_mode)
+    if config.speculative_num_draft_tokens is not None:
+        return
+    width, reason = default_width(server_args)
+    if reason:
+        logger.warning(
+            "echodraft sets --speculative-num-draft-tokens to %d, since %s.", width, reason
+        )
+        declare_resolution(
+            server_args,
+            "echodraft",
+            speculative_num_draft_tokens=width,
+            # It has no effect on our drafter, but SGLang refuses one that exceeds the draft.
+            speculative_ngram_external_sam_budget=min(
+                config.speculative_ngram_external_sam_budget, width - 1
+            ),
+        )
+
+
+def _verifies_trees(server_args: Any) -> bool:
+    config = resolving_view(server_args)
+    name = verify_backend(attention_backends_of(config), config.speculative_attention_mode)
+    trees = NAMES.get(name, UNKNOWN).trees
     # SGLang checks --attention-backend, not the backend that verifies, before it pages a tree.
-    paged_trees = backend.trees == "always" and config.attention_backend == "flashinfer"
+    paged_trees = trees == "always" and config.attention_backend == "flashinfer"
     return (
-        backend.trees != "never"
+        trees != "never"
         and (paged_trees or (config.page_size or 1) == 1)
-        # Some MLA kernels ignore the mask, and most recurrent layers follow only a chain.
-        and not use_mla_backend(server_args)
-        and mambaish_config(model_config_of(server_args)) is None
+        and model_takes_trees(model_config_of(server_args))
     )

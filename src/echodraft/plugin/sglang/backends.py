@@ -1,69 +1,195 @@
-"""What each of SGLang's attention backends can verify, read from their source."""
+"""Every attention and state backend that SGLang ships, with the shapes that it takes and why.
+
+The stock shape is every request at the configured width. A narrower width runs on a second
+instance of the backend, over pools that were sized for the widest. A row allows that only if a
+test drives the real backend so. A class that is not here gets the stock shape.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from sglang.srt.runtime_context import get_device, get_exec, get_spec
-
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionBackend:
+class Backend:
     """The defaults are safe for a backend of which nothing is known.
 
     Attributes:
-        trees: Whether its verify attention follows a tree mask, and at which page sizes.
+        why: What its widths rest on, as the end of a sentence about it.
+        min_width: The narrowest width that it takes, or `None` for the configured one alone.
+        trees: Whether it follows a tree mask, and at which page sizes.
         full_mask: When it reads the mask that has a column for every token of the context.
-        fixed_width: Why it can verify only the configured width, if that is so.
+        verify_kernels: For a state backend that has a choice of them, the option that chooses.
     """
 
+    why: str
+    min_width: int | None = None
     trees: Literal["never", "unpaged", "always"] = "never"
     full_mask: Literal["never", "for trees", "always"] = "always"
-    fixed_width: str | None = None
+    verify_kernels: Literal["linear_attn_verify_backend", "mamba_backend"] | None = None
 
 
-_CAUSAL = AttentionBackend(full_mask="never")
-_CASCADE = AttentionBackend(trees="unpaged", full_mask="for trees")
+def _rows(backend: Backend, *classes: str) -> dict[str, Backend]:
+    return dict.fromkeys(classes, backend)
+
+
+UNKNOWN = Backend(why="is not a backend that echodraft knows")
+
+_PER_STEP = "reads the width when it is made, and carries nothing from step to step"
+UNTESTED = "has not been tested at a narrower width"
+_CAUSAL = Backend(why=_PER_STEP, min_width=1, full_mask="never")
+_CAUSAL_UNTESTED = Backend(why=UNTESTED, full_mask="never")
 # On a CPU the mask has columns for the draft alone.
-_CPU = AttentionBackend(trees="unpaged", full_mask="never")
+_CPU = Backend(why=_PER_STEP, min_width=1, trees="unpaged", full_mask="never")
 
-ATTENTION_BACKENDS = {
-    "flashinfer": AttentionBackend(trees="always"),
-    "triton": AttentionBackend(trees="unpaged"),
-    "fa3": _CASCADE,
-    "intel_xpu": _CASCADE,
-    "fa4": AttentionBackend(full_mask="for trees"),
-    "aiter": AttentionBackend(),
-    "wave": AttentionBackend(),
-    "intel_amx": _CPU,
-    "torch_native": _CPU,
-    "trtllm_mha": _CAUSAL,
-    "trtllm_mla": _CAUSAL,
-    "cutedsl_mla": _CAUSAL,
-    "flashmla": _CAUSAL,
-    "dsa": _CAUSAL,
-    "ascend": _CAUSAL,
-    "dsv4": AttentionBackend(
-        full_mask="never", fixed_width="the dsv4 KV pool lays out its rings for one width"
+ATTENTION = {
+    "FlashInferAttnBackend": Backend(why=_PER_STEP, min_width=1, trees="always"),
+    "TritonAttnBackend": Backend(why=_PER_STEP, min_width=1, trees="unpaged"),
+    "FlashAttentionBackend": Backend(
+        why=_PER_STEP, min_width=1, trees="unpaged", full_mask="for trees"
     ),
-    "qsa": AttentionBackend(
-        full_mask="never", fixed_width="the qsa KV pool lays out its verify rows for one width"
+    "AiterAttnBackend": Backend(why=_PER_STEP, min_width=1),
+    "FlashInferMLAAttnBackend": Backend(why=_PER_STEP, min_width=1),
+    **_rows(_CAUSAL, "TRTLLMHAAttnBackend", "TRTLLMMLABackend", "CuteDslMLABackend"),
+    **_rows(_CAUSAL, "FlashMLABackend", "AscendAttnBackend"),
+    **_rows(_CPU, "IntelAMXAttnBackend", "TorchNativeAttnBackend"),
+    **_rows(
+        Backend(why=UNTESTED, trees="unpaged", full_mask="for trees"),
+        *("XPUAttentionBackend", "MusaFlashAttentionBackend", "SailFlashAttentionBackend"),
+    ),
+    **_rows(Backend(why=UNTESTED), "WaveAttnBackend", "BeamSharedContextFlashInferAttnBackend"),
+    **_rows(_CAUSAL_UNTESTED, "CuteDslMLAPrefillBackend", "SailFlashMLABackend"),
+    **_rows(
+        Backend(why="has an indexer whose kernels and pool depend on the width", full_mask="never"),
+        *("DeepseekSparseAttnBackend", "SailDeepseekSparseAttnBackend", "AscendDSAAttnBackend"),
+        "Ernie5_5MlaAttnBackend",
+    ),
+    **_rows(
+        Backend(why="has a KV pool whose rings are laid out for one width", full_mask="never"),
+        *("DeepseekV4AttnBackend", "DeepseekV4TrtllmAttnBackend", "DeepseekV4MegaAttnBackend"),
+        *("DeepseekV4HipRadixBackend", "DeepseekV4AscendAttnBackend", "Ernie5_5AttnBackend"),
+    ),
+    "QwenSparseAttnBackend": Backend(
+        why="has a KV pool whose verify rows are laid out for one width", full_mask="never"
+    ),
+    **_rows(
+        Backend(why=f"belongs to one model, and {UNTESTED}"),
+        *("MiniMaxHybridAttnBackend", "MiniMaxSparseBaseBackend", "MiniMaxMSAV1AttnBackend"),
+        *("MiniMaxBF16SparseAttnBackend", "MiniMaxNPUSparseAttnBackend", "SdsaAttnBackend"),
+        *("MiniMaxROCmSparseAttnBackend", "DotsHybridAttnBackend", "DotsSWAMLAAttnBackend"),
+        "Step5AttnBackend",
+    ),
+    "SailHybridAttnBackend": Backend(why=UNTESTED),
+    "TboAttnBackend": Backend(why="wraps three backends that cannot be swapped"),
+    **_rows(
+        Backend(why="does not serve speculative decoding"),
+        *("HPCOpsAttnBackend", "MiniCPMSparseBackend", "TorchFlexAttnBackend"),
+        *("MLUAttentionBackend", "MLUMHABackend", "MLUMLABackend", "PrefillOnlyAttnBackend"),
+        *("UnlimitedOCRV2AttnBackend", "NemotronLabsDiffusionAttentionBackend"),
+        *("LLaDA2CFGFlashInferAttnBackend", "AscendLLaDA2CFGAttnBackend"),
+    ),
+    **_rows(
+        Backend(why="serves only a draft model"),
+        *("DeepseekV4MultiStepBackend", "DeepseekV4TrtllmMultiStepBackend"),
+        "Ernie5_5MultiStepBackend",
     ),
 }
 
 
-def verify_backend(
-    prefill: str | None, decode: str | None, mode: str
-) -> tuple[str, AttentionBackend]:
-    """The name and abilities of the backend that `--speculative-attention-mode` verifies on."""
-    name = str(decode if mode == "decode" else prefill)
-    return name, ATTENTION_BACKENDS.get(name, AttentionBackend())
+_BY_STRIDES = "finds each token's snapshot by the buffer's strides"
+
+STATE = {
+    "ShortConvAttnBackend": Backend(why=_BY_STRIDES, min_width=1),
+    "Mamba2AttnBackend": Backend(why=_BY_STRIDES, min_width=1, verify_kernels="mamba_backend"),
+    **_rows(
+        Backend(why=_BY_STRIDES, min_width=1, verify_kernels="linear_attn_verify_backend"),
+        *("GDNAttnBackend", "KDAAttnBackend"),
+    ),
+    "LightningAttentionBackend": Backend(
+        why="takes a step of one token for a plain one, and leaves no snapshot to commit",
+        min_width=2,
+    ),
+    "GDPAttnBackend": Backend(why="takes the step's width for the pitch of its snapshots"),
+    **_rows(
+        Backend(why=f"belongs to one model, and {UNTESTED}"),
+        *("InklingShortConvAttnBackend", "InklingShortConvHybridAttnBackend"),
+    ),
+    **_rows(
+        Backend(why="takes the width from its snapshot buffers", full_mask="never"),
+        *("AscendGDNAttnBackend", "AscendKDAAttnBackend", "AscendMamba2AttnBackend"),
+        *("AscendMambaAttnBackendBase", "AscendHybridLinearAttnBackend"),
+    ),
+    "MambaAttnBackendBase": Backend(why="has no kernels of its own"),
+}
+
+_NO_VERIFY = "has no verify kernel"
+# The choices of `--linear-attn-verify-backend` and `--mamba-backend`: why each needs the stock
+# width, or `None` if it does not.
+VERIFY_KERNELS = {
+    "linear_attn_verify_backend": {
+        "triton": None,
+        "flashinfer": "may start a step from the last one's snapshots, at that step's width",
+        "nv_cutedsl": "is compiled for each width, and has none for width 1",
+        **dict.fromkeys(("aiter", "helion", "intel_xpu", "custom"), UNTESTED),
+        **dict.fromkeys(("cutedsl", "flashkda", "flydsl", "nvidia_kda", "ptx_kda"), _NO_VERIFY),
+    },
+    "mamba_backend": {
+        "triton": None,
+        "flashinfer": "is told the step's width as the size of its snapshot buffer",
+    },
+}
+
+# These only route each layer or forward mode to the backends in the named attributes.
+WRAPPERS = {
+    "HybridAttnBackend": ("prefill_backend", "decode_backend"),
+    "HybridLinearAttnBackend": ("full_attn_backend", "linear_attn_backend"),
+    "ShortConvHybridAttnBackend": ("full_attn_backend", "linear_attn_backend"),
+}
+
+# Trees are settled before any backend is made, from the name in `--attention-backend`.
+NAMES = {
+    "aiter": ATTENTION["AiterAttnBackend"],
+    "ascend": ATTENTION["AscendAttnBackend"],
+    "cutedsl_mla": ATTENTION["CuteDslMLABackend"],
+    "dsa": ATTENTION["DeepseekSparseAttnBackend"],
+    "dsv4": ATTENTION["DeepseekV4AttnBackend"],
+    "ernie55": ATTENTION["Ernie5_5AttnBackend"],
+    "fa3": ATTENTION["FlashAttentionBackend"],
+    # The same class, but its two passes for a tree abort on the pages that FA4 needs.
+    "fa4": Backend(why=_PER_STEP, min_width=1, full_mask="for trees"),
+    "flashinfer": ATTENTION["FlashInferAttnBackend"],
+    "flashmla": ATTENTION["FlashMLABackend"],
+    "flex_attention": ATTENTION["TorchFlexAttnBackend"],
+    "hpc_ops": ATTENTION["HPCOpsAttnBackend"],
+    "intel_amx": ATTENTION["IntelAMXAttnBackend"],
+    "intel_xpu": ATTENTION["XPUAttentionBackend"],
+    "llada2_cfg_flashinfer": ATTENTION["LLaDA2CFGFlashInferAttnBackend"],
+    "minicpm_flashattn": ATTENTION["MiniCPMSparseBackend"],
+    "minicpm_flashinfer": ATTENTION["MiniCPMSparseBackend"],
+    "mlu": ATTENTION["MLUMHABackend"],
+    "qsa": ATTENTION["QwenSparseAttnBackend"],
+    "torch_native": ATTENTION["TorchNativeAttnBackend"],
+    "triton": ATTENTION["TritonAttnBackend"],
+    "trtllm_mha": ATTENTION["TRTLLMHAAttnBackend"],
+    "trtllm_mla": ATTENTION["TRTLLMMLABackend"],
+    "unlimited_ocr_v2": ATTENTION["UnlimitedOCRV2AttnBackend"],
+    "wave": ATTENTION["WaveAttnBackend"],
+}
 
 
-def reads_full_mask(backend: AttentionBackend) -> bool:
-    """Whether anything in the current step reads the mask's columns for the context."""
-    return get_device().device != "cpu" and bool(
-        backend.full_mask == "always"
-        or (backend.full_mask == "for trees" and get_spec().speculative_eagle_topk > 1)
-        or get_exec().features.enable_watermark
-        or get_exec().overlap.enable_two_batch_overlap
-    )
+def shipped_name(instance: object) -> str | None:
+    """Its class's name, if SGLang defines that very class. A subclass may do anything."""
+    cls = type(instance)
+    return cls.__name__ if cls.__module__.startswith("sglang.") else None
+
+
+def row_of(backend: object) -> Backend:
+    name = shipped_name(backend) or ""
+    return ATTENTION.get(name) or STATE.get(name, UNKNOWN)
+
+
+def parts_of(backend: object) -> list[object]:
+    """The backends that do a backend's work: itself, or those that it wraps."""
+    attributes = WRAPPERS.get(shipped_name(backend) or "")
+    if attributes is None:
+        return [backend]
+    return [part for name in attributes for part in parts_of(getattr(backend, name))]

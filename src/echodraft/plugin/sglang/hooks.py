@@ -28,6 +28,20 @@ LOAD_HOOKS = (
         flag="ECHODRAFT",
         retired_by="counting proposed drafts from cap_lens",
     ),
+    Hook(
+        target="sglang.srt.arg_groups.model_override_base._forces_eagle_topk_one",
+        replacement=f"{_OURS}.plain_defaults:verifies_chains",
+        reason="a Blackwell GPU's default attention backend is denied to NGRAM, for its trees",
+        flag="ECHODRAFT",
+        retired_by="choosing NGRAM's breadth from the backend, and not the backend from it",
+    ),
+    Hook(
+        target="sglang.srt.arg_groups.overrides.collect_model_override_declarations",
+        replacement=f"{_OURS}.plain_defaults:keep_plain_backend",
+        reason="some models get another attention backend and page size under speculation",
+        flag="ECHODRAFT",
+        retired_by="choosing a model's backend whatever the speculative algorithm",
+    ),
 )
 
 # Applied with the load hooks where SGLang finds an NPU.
@@ -73,7 +87,7 @@ KDA_PARALLEL_GATE_HOOKS = tuple(
 )
 
 # The rest are applied in the scheduler, when it makes the NGRAM worker.
-ASCEND_HOOKS = tuple(
+_ASCEND_KV_HOOKS = tuple(
     Hook(
         target=f"sglang.srt.hardware_backend.npu.{pool}.move_kv_cache",
         replacement="echodraft.platforms.ascend.kv_move:move_kv_cache",
@@ -90,6 +104,35 @@ ASCEND_HOOKS = tuple(
         "memory_pool_npu.NPUMiniMaxSparseKVPool",
         "dsa_cache_layer_split.LayerSplitNPUMLATokenToKVPool",
     )
+)
+ASCEND_HOOKS = (
+    *_ASCEND_KV_HOOKS,
+    Hook(
+        target="sglang.kernels.ops.speculative.cache_locs.assign_extend_cache_locs_func",
+        replacement="echodraft.platforms.ascend.verify:gather_cache_locs",
+        reason="the vendor's cache_loc_update runs past an output of under 16 slots a request",
+        flag="ECHODRAFT_NPU",
+        retired_by="allocating that output at 16 slots a request",
+    ),
+    Hook(
+        target="sglang.kernels.ops.speculative.spec_tree.verify_tree_greedy_func",
+        replacement="echodraft.platforms.ascend.verify:verify_chains_greedy",
+        reason="the vendor's greedy verifier is compiled for each width, while a request waits",
+        flag="ECHODRAFT_NPU",
+        retired_by="a vendor kernel that takes the width at run time",
+    ),
+)
+
+# Applied by our worker, if the server has a ReplaySSM ring and its width may vary.
+REPLAY_RING_HOOKS = (
+    Hook(
+        target="sglang.kernels.ops.attention.linear.gdn_replayssm_spec_decode"
+        ".commit_gdn_replayssm_after_verify",
+        replacement=f"{_OURS}.replay_ring:commit_with_room_for_the_widest",
+        reason="GDN's ring keeps room only for a step as wide as the last one",
+        flag="ECHODRAFT_TRIM",
+        retired_by="passing the widest step as the ring's flush margin",
+    ),
 )
 
 WORKER_HOOKS = (

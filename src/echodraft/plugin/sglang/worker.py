@@ -1,6 +1,7 @@
 """SGLang's NGRAM worker with our drafter, and with a verify width chosen at each step."""
 
 import logging
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -8,13 +9,7 @@ import numpy as np
 import torch
 from sglang.kernels.ops.speculative.cache_locs import assign_extend_cache_locs_func
 from sglang.srt.model_executor.forward_mode import ForwardMode
-from sglang.srt.runtime_context import (
-    attention_backends,
-    get_model,
-    get_parallel,
-    get_serving,
-    get_spec,
-)
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_serving
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 
@@ -26,11 +21,12 @@ from echodraft.drafting.layout import TreeRows, lay_out
 from echodraft.drafting.width import WidthPolicy, width_ladder
 from echodraft.flags import read_flags
 from echodraft.plugin.memory import describe_memory, shared_preload
-from echodraft.plugin.sglang.backends import reads_full_mask, verify_backend
+from echodraft.plugin.sglang import hooks
+from echodraft.plugin.sglang.graphs import GraphsByWidth
 from echodraft.plugin.sglang.histories import Histories, Tips
-from echodraft.plugin.sglang.ladder import Ladder, fixed_width_reason
 from echodraft.plugin.sglang.metrics import StepMetrics
 from echodraft.plugin.sglang.sampling import describe_sampling
+from echodraft.plugin.sglang.shapes import Shapes, allowed_shapes
 from echodraft.plugin.sglang.timing import StepTimer
 from echodraft.plugin.sglang.verify_input import VerifyInput
 from echodraft.tokenizer import TokenizerSource
@@ -47,26 +43,18 @@ class EchodraftWorker(NGRAMWorker):
     """Drafts and sets the width. The stock worker still verifies, accepts and commits."""
 
     draft_token_num: int  # the stock step reads the width from here
-    _ladder: Ladder
+    _shapes: Shapes
+    _graphs: GraphsByWidth
     _timer: StepTimer
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._flags = read_flags()
         self._max_width: int = self.draft_token_num
-        prefill, decode = attention_backends()
-        mode = get_spec().speculative_attention_mode
-        self._backend_name, self._backend = verify_backend(prefill, decode, mode)
-        self._config = DraftConfig(
-            max_draft_tokens=self._max_width - 1,
-            shape="tree" if self.topk > 1 and self._backend.trees != "never" else "chain",
-            memory_mb=self._flags.memory_mb,
-            vocab_size=self.model_runner.model_config.vocab_size,
-        )
-        group = get_parallel().tp_group
-        self._preload = shared_preload(self._flags, _tokenizer, group)
-        self._drafter = HostBackend(self._config, self._preload)
-        self._histories = Histories(self._drafter)
+        self._preload = shared_preload(self._flags, _tokenizer, get_parallel().tp_group)
+        self._measuring_memory = False
+        if get_exec().mamba.enable_linear_replayssm_spec and self._flags.trim:
+            hooks.install_now(hooks.REPLAY_RING_HOOKS)
         self.step_metrics = StepMetrics()
         # Compile the rest now, so that no request waits for it.
         lay_out(DraftBatch.empty(1), [0], np.zeros(1, np.int64), width=1, pad=0)
@@ -74,30 +62,45 @@ class EchodraftWorker(NGRAMWorker):
 
     def init_cuda_graphs(self) -> None:
         super().init_cuda_graphs()
-        self._build_ladder()
+        self._build_widths()
+        self._config = DraftConfig(
+            max_draft_tokens=self._max_width - 1,
+            shape="tree" if self._shapes.trees else "chain",
+            memory_mb=self._flags.memory_mb,
+            vocab_size=self.model_runner.model_config.vocab_size,
+        )
+        self._drafter = HostBackend(self._config, self._preload)
+        self._histories = Histories(self._drafter)
         if get_parallel().tp_group.rank_in_group == 0:
             logger.info(self._describe())
+
+    def prewarm_sampling(self) -> Any:
+        # If SGLang sizes its KV pool by what is left, it next measures one step for the headroom.
+        self._measuring_memory = self.model_runner.token_to_kv_pool.post_capture_active
+        return super().prewarm_sampling()
 
     def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if not batch.forward_mode.is_decode():
             self._timer.interrupt()
             return super().forward_batch_generation(batch, *args, **kwargs)
-        if self._ladder.is_stale:
-            del self._ladder  # frees the old graphs first
-            self._build_ladder()
+        if self._graphs.is_stale:
+            self._graphs.release()
+            self._build_widths()
 
         tips = self._histories.update(batch)
         drafts, width = self._draft(batch, tips)
+        # Where width 1 cannot run, a step with no draft is padded to the next that can.
+        width = max(width, self._graphs.widths[0])
         self._rows = self._lay_out(batch, drafts, tips, width)
         self.draft_token_num = self.speculative_num_draft_tokens = width
         try:
-            with self._ladder.use(width):
+            with self._graphs.use(width):
                 result = super().forward_batch_generation(batch, *args, **kwargs)
         finally:
             self.draft_token_num = self.speculative_num_draft_tokens = self._max_width
         lengths = np.minimum(drafts.lengths, width - 1)
         result.cap_lens = torch.from_numpy(1 + lengths)
-        token_cost = None if self._fixed_because else self._policy.token_cost(len(lengths))
+        token_cost = None if self._fixed else self._policy.token_cost(len(lengths))
         self.step_metrics.launched(lengths.tolist(), token_cost)
         self._widen_relay(result.next_draft_input)
         return result
@@ -109,23 +112,24 @@ class EchodraftWorker(NGRAMWorker):
         self._histories.clear()
         self._drafter.clear_memory()
 
-    def _build_ladder(self) -> None:
-        self._fixed_because = (
-            fixed_width_reason(self.model_runner, self._backend)
-            if self._flags.trim
-            else "ECHODRAFT_TRIM=0"
-        )
-        widths = (self._max_width,) if self._fixed_because else width_ladder(self._max_width)
-        self._ladder = Ladder(self.model_runner, widths)
-        self._policy = WidthPolicy(widths, self._flags.token_cost)
+    def _build_widths(self) -> None:
+        shapes = allowed_shapes(self.model_runner)
+        if not self._flags.trim:
+            shapes = replace(shapes, min_width=shapes.max_width, because="ECHODRAFT_TRIM=0")
+        self._shapes = shapes
+        widths = [width for width in width_ladder(shapes.max_width) if width >= shapes.min_width]
+        graphs = self._graphs = GraphsByWidth(self.model_runner, widths)
+        self._fixed = len(graphs.widths) == 1
+        self._policy = WidthPolicy(sorted({1, *graphs.widths}), self._flags.token_cost)
         self._timer = StepTimer(self._policy, get_parallel().tp_group)
-        if self._ladder.captured:
-            self._additional_graph_memory_usage["target_verify"] = self._ladder.memory_gb
-            self._additional_graph_time_usage["target_verify"] = self._ladder.seconds
+        if graphs.captured:
+            self._additional_graph_memory_usage["target_verify"] = graphs.memory_gb
+            self._additional_graph_time_usage["target_verify"] = graphs.seconds
 
     def _draft(self, batch: Any, tips: Tips) -> tuple[DraftBatch, int]:
         """The batch's drafts, and the width to verify them at."""
-        if self._fixed_because:
+        measuring, self._measuring_memory = self._measuring_memory, False
+        if self._fixed or measuring:
             return self._propose(batch, tips, token_cost=0), self._max_width
         batch_size = len(batch.reqs)
         if self._flags.token_cost is None:
@@ -158,7 +162,7 @@ class EchodraftWorker(NGRAMWorker):
         rows, width = self._rows, self.draft_token_num
         seq_lens = batch.seq_lens_cpu.long().numpy()
         batch.spec_info = VerifyInput(
-            rows, seq_lens, self.device, with_context=reads_full_mask(self._backend)
+            rows, seq_lens, self.device, with_context=self._shapes.reads_full_mask()
         )
         batch.forward_mode = ForwardMode.TARGET_VERIFY
         batch.input_ids = batch.spec_info.draft_token
@@ -186,14 +190,20 @@ class EchodraftWorker(NGRAMWorker):
             relay.num_tokens_per_req = relay.num_tokens_for_logprob_per_req = self._max_width
 
     def _describe(self) -> str:
-        if self._fixed_because:
-            widths = f"fixed verify width {self._max_width} ({self._fixed_because})"
+        graphs = self._graphs
+        limits = [self._shapes.because] if self._shapes.because else []
+        limits += [f"no width {width}: {why}" for width, why in sorted(graphs.dropped.items())]
+        note = f" ({'; '.join(limits)})" if limits else ""
+        if self._fixed:
+            widths = f"fixed verify width {self._max_width}{note}"
         else:
             cost = "measured" if self._flags.token_cost is None else f"{self._flags.token_cost:g}"
-            widths = f"verify widths {'/'.join(map(str, self._ladder.widths))}, token cost {cost}"
+            widths = f"verify widths {'/'.join(map(str, graphs.widths))}{note}, token cost {cost}"
+        added = f"{graphs.added_graphs} graphs and " if graphs.captured else ""
         return (
             f"echodraft {metadata.version('echodraft')} is active: {self._config.shape}s on "
-            f"{self._backend_name}, {widths}, graphs {'on' if self._ladder.captured else 'off'}, "
+            f"{self._shapes.backend}, {widths}, graphs {'on' if graphs.captured else 'off'}, "
+            f"{added}{graphs.memory_gb:.2f} GiB on the device for narrower widths, "
             f"{describe_memory(self._flags, self._preload)}, {describe_sampling()}. "
             f"SGLang's NGRAM limits apply: at most {self.max_batch_size} "
             "running requests (48 unless --max-running-requests is set), "

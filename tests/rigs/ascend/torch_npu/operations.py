@@ -3,6 +3,9 @@
 Each refuses what the vendor's source of August 2026, or its users' reports, show that it cannot do.
 """
 
+import functools
+import json
+import os
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -21,6 +24,12 @@ def operation(function):
 def require(condition, limit):
     if not condition:
         raise RuntimeError(f"beyond the vendor kernel's limits: {limit}")
+
+
+@functools.cache
+def _compile(kernel, **constants):
+    """Log, as the rig's `recorder` does, that a Triton kernel has met new constants."""
+    os.write(1, f"\nRIG compile {json.dumps({'kernel': kernel, **constants})}\n".encode())
 
 
 @operation
@@ -96,6 +105,10 @@ def cache_loc_update(rows, req_to_token, starts, ends, out):
     require((ends - starts).max() <= MAX_SLOTS_A_REQUEST, "16 slots a request")
     require(req_to_token.dtype == out.dtype == torch.int32, "slots are int32")
     require(starts.dtype == ends.dtype == torch.int64, "offsets are int64")
+    # It loads and stores that many entries of `out` for each request, and loads as many slots.
+    require(len(out) >= len(rows) * MAX_SLOTS_A_REQUEST, "an output of 16 entries a request")
+    last = rows * req_to_token.shape[1] + starts + MAX_SLOTS_A_REQUEST
+    require(last.max() <= req_to_token.numel(), "16 slots after each start")
     spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
     slots = torch.cat([req_to_token[row, start:end] for row, start, end in spans])
     out[: len(slots)] = slots
@@ -175,6 +188,7 @@ def verify_tree_greedy(
 ):
     """The vendor's kernel ignores the links, and reads each row as a chain."""
     require(accept_index.shape == candidates.shape, "a path is as wide as a row")
+    _compile("verify_tree_greedy", width=candidates.shape[1])
     matches = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(dim=1).sum(dim=1)
     on_path = torch.arange(candidates.shape[1]) <= matches[:, None]
     accept_token_num.copy_(matches)

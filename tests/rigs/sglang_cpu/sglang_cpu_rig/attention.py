@@ -1,10 +1,12 @@
 """Verify attention for the `torch_native` backend, which has none.
 
 It is as particular as the backends of accelerators: it reads the width and the breadth once, when
-it is made, and at breadth 1 it is causal whatever the mask says.
+it is made, and at breadth 1 it is causal whatever the mask says. A sliding window is counted from
+a token's row, as Triton's kernel counts it, and not from its depth in a tree.
 """
 
 import torch
+from sglang.srt.layers.attention.torch_native_backend import IdSpaceKind, window_write_locs
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 from sglang.srt.runtime_context import get_spec
@@ -24,13 +26,39 @@ def stage_mask(_result, backend, batch):
         backend.tree_mask = batch.spec_info.custom_mask
 
 
+def _window_slots(backend, slots):
+    if not backend.use_sliding_window_kv_pool:
+        return None
+    return window_write_locs(
+        backend.runner_ids, backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots)
+    )
+
+
+def _slots_for(backend, req_to_token, window):
+    if window is None or not backend.use_sliding_window_kv_pool:
+        return req_to_token
+    slots = backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, req_to_token.view(-1).long())
+    return slots.view_as(req_to_token)
+
+
+@plugin_hook(f"{BACKEND}._run_sdpa_forward_extend", HookType.AROUND)
+@plugin_hook(f"{BACKEND}._run_sdpa_forward_decode", HookType.AROUND)
+def read_the_window_pool(original, backend, q, out, keys, values, req_to_token, *args, **kwargs):
+    """`torch_native` writes a window's KV to a pool of its own, but reads the full pool's slots."""
+    table = _slots_for(backend, req_to_token, kwargs["sliding_window_size"])
+    return original(backend, q, out, keys, values, table, *args, **kwargs)
+
+
 @plugin_hook(f"{BACKEND}.forward_extend", HookType.AROUND)
 def forward_extend(original, backend, q, k, v, layer, batch, save_kv_cache=True):
     if not batch.forward_mode.is_target_verify():
         return original(backend, q, k, v, layer, batch, save_kv_cache)
     width = backend.verify_width
     assert len(q) == batch.batch_size * width, f"this backend was made for width {width}"
-    backend.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc(batch.out_cache_loc), k, v)
+    window = None if layer.sliding_window_size in (None, -1) else layer.sliding_window_size
+    slot_table = _slots_for(backend, backend.req_to_token_pool.req_to_token, window)
+    locs = KVWriteLoc(batch.out_cache_loc, window_locs=_window_slots(backend, batch.out_cache_loc))
+    backend.kv_layers.layer(layer.layer_id).store(layer, locs, k, v)
     cache = backend.kv_layers.read(layer.layer_id)
     keys = cache.key().view(-1, layer.tp_k_head_num, layer.qk_head_dim)
     values = cache.value().view(-1, layer.tp_v_head_num, layer.v_head_dim)
@@ -39,11 +67,13 @@ def forward_extend(original, backend, q, k, v, layer, batch, save_kv_cache=True)
     requests = zip(batch.req_pool_indices.tolist(), batch.seq_lens.tolist(), strict=True)
     trees = backend.tree_mask.view(-1, width, width) if backend.follows_mask else ()
     for index, (row, length) in enumerate(requests):
-        slots = backend.req_to_token_pool.req_to_token[row, : length + width]
+        slots = slot_table[row, : length + width]
         assert len(slots) == length + width, "the draft runs past the request's row"
         mask = torch.ones(width, length + width, dtype=torch.bool).tril(length)
         if index < len(trees):  # a graph's padding requests have none
             mask[:, length:] = trees[index]
+        if window is not None:
+            mask = mask.triu(length - window)
         heads_first = (
             x.transpose(0, 1)[None] for x in (queries[index], keys[slots], values[slots])
         )

@@ -1,12 +1,16 @@
 """Graphs on a CPU: SGLang's real graph runner, over a backend that records and does not capture.
 
 A "graph" is the forward pass over the runner's static buffers, kept as a closure. As with a real
-one, a replay sees only what was copied into those buffers, and only captured shapes exist.
+one, a replay sees only what was copied into those buffers and into the attention metadata of its
+capture, and only captured shapes exist.
 """
 
 import contextlib
+import itertools
+import re
 from types import SimpleNamespace
 
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
 from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
 from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGraphBackend
@@ -19,6 +23,15 @@ from sglang_cpu_rig.recorder import record
 RUNNER = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"
 WEIGHT_UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 MODEL_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
+_METADATA = re.compile(r"forward_(\w+_)?metadata")
+_POOLS = itertools.count(1)
+
+
+def _backends_within(backend):
+    names = "prefill_backend", "decode_backend", "full_attn_backend", "linear_attn_backend"
+    inner = (getattr(backend, name, None) for name in names)
+    parts = (part for part in inner if isinstance(part, AttentionBackend))
+    return [backend, *(each for part in parts for each in _backends_within(part))]
 
 
 class RecordingBackend(BaseGraphBackend):
@@ -26,14 +39,27 @@ class RecordingBackend(BaseGraphBackend):
 
     def __init__(self, runner):
         self._width = runner.captured_req_width
+        self._attention = _backends_within(runner.attn_backend)
         self._graphs = {}
+        self._pool = None
 
     def capture_session(self, _stream):
+        self._pool = self._pool or next(_POOLS)  # as on an NPU
         return contextlib.nullcontext()
 
     def capture_one(self, shape_key, forward_fn, capture_inputs=None, post_warmup_hook=None):
         record("capture", width=self._width, batch_size=shape_key.size)
-        self._graphs[shape_key] = forward_fn
+        metadata = [
+            {name: value for name, value in vars(each).items() if _METADATA.match(name)}
+            for each in self._attention
+        ]
+
+        def replay():
+            for each, captured in zip(self._attention, metadata, strict=True):
+                vars(each).update(captured)
+            return forward_fn()
+
+        self._graphs[shape_key] = replay
 
     def can_run(self, _forward_batch, shape_key):
         return shape_key in self._graphs
@@ -48,6 +74,7 @@ class RecordingBackend(BaseGraphBackend):
         return self._graphs[shape_key]()
 
     def cleanup(self):
+        record("release", width=self._width, graphs=len(self._graphs))
         self._graphs.clear()
 
 
@@ -62,6 +89,7 @@ def capture(_result, model_runner, *_, **__):
 
 @plugin_hook(f"{MODEL_RUNNER}.recapture_decode_cuda_graph", HookType.REPLACE)
 def recapture(model_runner):
+    model_runner.decode_cuda_graph_runner.backend.cleanup()
     model_runner.decode_cuda_graph_runner = DecodeCudaGraphRunner(model_runner)
 
 

@@ -1,0 +1,167 @@
+"""Which shapes of verify step a server allows, and why. Anything unknown gets the stock shape."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_device,
+    get_disagg,
+    get_exec,
+    get_model,
+    get_spec,
+)
+
+from echodraft.platforms import platform_of
+from echodraft.plugin.sglang.backends import (
+    NAMES,
+    STATE,
+    UNKNOWN,
+    UNTESTED,
+    VERIFY_KERNELS,
+    parts_of,
+    row_of,
+    shipped_name,
+)
+from echodraft.plugin.sglang.options import fixed_width_options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shapes:
+    """All requests of a step share one width, which counts the last committed token.
+
+    Attributes:
+        backend: The name of the attention backend that verifies.
+        min_width, max_width: The range of widths. Stock NGRAM has only the widest.
+        because: Why the range does not start at 1, if that is so.
+        trees: Whether a draft may branch.
+        full_mask: When anything reads the mask's columns for the context.
+    """
+
+    backend: str
+    min_width: int
+    max_width: int
+    because: str | None
+    trees: bool
+    full_mask: str
+
+    def reads_full_mask(self) -> bool:
+        """For the current step, since the narrowest widths run at breadth 1."""
+        branching = get_spec().speculative_eagle_topk > 1
+        return self.full_mask == "always" or (self.full_mask == "for trees" and branching)
+
+
+def verify_backend(backends: tuple[str | None, str | None], mode: str) -> str:
+    """The name of the backend that `--speculative-attention-mode` verifies on."""
+    prefill, decode = backends
+    return str(decode if mode == "decode" else prefill)
+
+
+def model_takes_trees(model_config: Any) -> bool:
+    # A window is counted from a node's row and not from its depth, or else is read again for
+    # each node. Some MLA kernels ignore the mask, and most recurrent layers follow only a chain.
+    windowed = model_config.attention_chunk_size or (
+        model_config.sliding_window_size
+        and getattr(model_config.hf_text_config, "use_sliding_window", True)
+    )
+    return (
+        model_config.attention_arch == AttentionArch.MHA
+        and not windowed
+        and not model_config.is_encoder_decoder
+        and mambaish_config(model_config) is None
+    )
+
+
+def allowed_shapes(model_runner: Any) -> Shapes:
+    """What a loaded server allows, once the engine has made its own backend and graphs."""
+    spec, model_config = get_spec(), model_runner.model_config
+    name = verify_backend(attention_backends(), spec.speculative_attention_mode)
+    parts = parts_of(model_runner.attn_backend)
+    widest = spec.speculative_num_draft_tokens
+    fixing = (
+        *fixed_width_options(),
+        *_server_limits(model_runner),
+        *_model_limits(model_runner),
+        *(reason for part in parts for reason in _kernel_limits(part)),
+        *(() if name in NAMES else (f"{name} {UNKNOWN.why}",)),
+    )
+    floors: list[tuple[int, str | None]] = [(1, None), *((widest, reason) for reason in fixing)]
+    for part in parts:
+        floors.append(
+            (row_of(part).min_width or widest, f"{type(part).__name__} {row_of(part).why}")
+        )
+    if model_config.attention_arch == AttentionArch.MLA:
+        platform = platform_of(get_device().device)
+        floors.append((platform.min_mla_width, f"MLA on {platform.name} needs a draft to verify"))
+    min_width, because = max(floors, key=lambda floor: floor[0])
+    # A model may put a backend of its own around, or in the place of, the one that was named.
+    verifying = row_of(model_runner.attn_backend.resolve(ForwardMode.TARGET_VERIFY))
+    named, known = NAMES.get(name, UNKNOWN), all(row_of(part) is not UNKNOWN for part in parts)
+    return Shapes(
+        backend=name,
+        min_width=min_width,
+        max_width=widest,
+        because=because,
+        trees=(
+            spec.speculative_eagle_topk > 1
+            and known
+            and "never" not in (named.trees, verifying.trees)
+            and model_takes_trees(model_config)
+            and model_runner.sliding_window_size in (None, -1)
+        ),
+        full_mask=_full_mask({named.full_mask, verifying.full_mask if known else "always"}),
+    )
+
+
+def _full_mask(backends_read: set[str]) -> str:
+    if get_device().device == "cpu":
+        return "never"
+    if get_exec().features.enable_watermark or get_exec().overlap.enable_two_batch_overlap:
+        return "always"
+    return max(backends_read, key=("never", "for trees", "always").index)
+
+
+def _server_limits(model_runner: Any) -> Iterator[str]:
+    graphs = model_runner.decode_cuda_graph_runner
+    if get_disagg().disaggregation_mode == "prefill":
+        yield "a prefill server verifies nothing"
+    if graphs is None or graphs is model_runner.eager_runner:
+        return
+    if shipped_name(graphs) != "DecodeCudaGraphRunner":
+        yield f"{type(graphs).__name__} {UNTESTED}"
+    if model_runner.lora_manager is not None:
+        yield "the LoRA backend keeps graph buffers for one width"
+
+
+def _model_limits(model_runner: Any) -> Iterator[str]:
+    model_config = model_runner.model_config
+    if model_config.attention_arch.name not in ("MHA", "MLA", "SSM"):
+        yield f"{model_config.attention_arch.name} is not a kind of model that echodraft knows"
+    if model_config.is_encoder_decoder:
+        yield f"cross-attention {UNTESTED}"
+    if model_runner.ngram_embedding_manager.enabled or any(
+        getattr(model_config.hf_text_config, layers, None)
+        for layers in ("ple_layer_ids", "engram_layer_ids")
+    ):
+        yield "the model's n-gram embeddings keep a history outside its backends"
+
+
+def _kernel_limits(backend: Any) -> Iterator[str]:
+    row, name = row_of(backend), type(backend).__name__
+    if row.verify_kernels:
+        if row.verify_kernels == "mamba_backend":
+            kernel = get_exec().mamba.mamba_backend
+        else:  # the option may be unset, or name a kernel that this device lacks
+            kernel = get_model().linear_attn_backends.verify.value
+        if why := VERIFY_KERNELS[row.verify_kernels].get(kernel, "is not one that echodraft knows"):
+            yield f"{name}'s {kernel} kernel {why}"
+    if name in STATE and name != "GDNAttnBackend" and get_exec().mamba.enable_linear_replayssm_spec:
+        yield f"{name}'s ReplaySSM ring {UNTESTED}"
+    if any(vars(backend).get(f"_{kind}_chain_verify_fn") for kind in ("fused", "hip")):
+        yield f"{name}'s fused verify kernel {UNTESTED}"
+    if vars(backend).get("is_prefill_aware_swa"):
+        yield f"{name} keeps each request's prompt length from its prefill"
