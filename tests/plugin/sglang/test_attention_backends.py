@@ -1,0 +1,146 @@
+"""Each attention backend that may narrow, at every width, against plain decoding.
+
+SGLang's own code builds the metadata and calls models of the vendors' kernels.
+"""
+
+import functools
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from echodraft.plugin.sglang.backends import ATTENTION
+from tests.rigs.models import save_random_model
+from tests.rigs.sglang_scheduler import Engine, forked
+
+WIDTHS = 1, 5, 2, 12
+TOKENS = 20
+# Three requests, so that graphs are padded. The last one crosses a page of 64.
+PROMPTS = [random.Random(length).choices(range(2, 250), k=length) for length in (3, 30, 58)]
+FEATURES = "attention", "gpu_attention"
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 1.0}
+MODELS = {
+    "full": ("llama", {"head_dim": 64}),
+    "window": (
+        "olmo3",
+        {
+            "hidden_size": 256,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 8,
+            "eos_token_id": 0,
+        },
+    ),
+    "mla": (
+        "deepseek_v3",
+        {
+            "num_key_value_heads": 4,
+            "q_lora_rank": None,
+            "first_k_dense_replace": 2,
+            "moe_layer_freq": 1,
+            "rope_parameters": YARN | {"original_max_position_embeddings": 4096},
+        },
+    ),
+}
+# The class, its name and page size, the model, the drafts, and whether `make test` runs it.
+CASES = [
+    ("FlashAttentionBackend", "fa3", 1, "full", "trees", True),
+    ("FlashAttentionBackend", "fa3", 1, "window", "chains", True),
+    ("FlashAttentionBackend", "fa3", 1, "mla", "chains", False),
+    ("FlashAttentionBackend", "fa4", 128, "full", "chains", False),
+    ("FlashInferAttnBackend", "flashinfer", 1, "full", "trees", True),
+    ("FlashInferAttnBackend", "flashinfer", 1, "window", "chains", False),
+    ("FlashInferMLAAttnBackend", "flashinfer", 1, "mla", "chains", True),
+    ("TRTLLMHAAttnBackend", "trtllm_mha", 64, "full", "chains", True),
+    ("TRTLLMHAAttnBackend", "trtllm_mha", 64, "window", "chains", False),
+    ("TRTLLMMLABackend", "trtllm_mla", 64, "mla", "chains", True),
+    ("CuteDslMLABackend", "cutedsl_mla", 64, "mla", "chains", True),
+    ("FlashMLABackend", "flashmla", 64, "mla", "chains", True),
+    ("TritonAttnBackend", "triton", 1, "full", "trees", True),
+    ("TritonAttnBackend", "triton", 1, "window", "chains", False),
+    ("TritonAttnBackend", "triton", 1, "mla", "chains", False),
+    ("AiterAttnBackend", "aiter", 1, "full", "chains", True),
+    ("IntelAMXAttnBackend", "intel_amx", 1, "full", "trees", True),
+    ("TorchNativeAttnBackend", "torch_native", 1, "window", "chains", True),
+]
+ON_CPU = "intel_amx", "torch_native"
+
+
+def decode_plainly(model):
+    return Engine(model).generate(PROMPTS, TOKENS)
+
+
+@pytest.fixture(scope="module")
+def model_and_output(tmp_path_factory):
+    @functools.cache
+    def of(kind):
+        model_type, shape = MODELS[kind]
+        model = save_random_model(
+            tmp_path_factory.mktemp(kind), model_type, vocab_size=256, **shape
+        )
+        return model, forked(decode_plainly, model, features=FEATURES)
+
+    return of
+
+
+def verify_on(backend, page_size, model, expected):
+    from sglang.srt.model_executor.forward_mode import ForwardMode
+    from sglang.srt.runtime_context import override_platform
+
+    from echodraft.plugin.sglang import shapes
+
+    if backend not in ON_CPU:
+        shapes.get_device = lambda: SimpleNamespace(device="cuda")  # for the mask's layout
+    blackwell = "trtllm" in backend or "cutedsl" in backend
+    with override_platform(is_sm100=blackwell, is_blackwell=blackwell):
+        engine = Engine(
+            model,
+            speculative_algorithm="NGRAM",
+            prefill_attention_backend="torch_native",
+            decode_attention_backend=backend,
+            speculative_attention_mode="decode",
+            page_size=page_size,
+            cuda_graph_bs_decode=[1, 2, 4],
+            bf16_gemm_backend="torch",
+        )
+        engine.script_drafts(PROMPTS, expected, WIDTHS)
+        output = engine.generate(PROMPTS, TOKENS)
+
+    def verifier():
+        return engine.model_runner.attn_backend.resolve(ForwardMode.TARGET_VERIFY)
+
+    workspaces = set()
+    for width in WIDTHS:
+        with engine.worker._graphs.use(width):
+            workspaces.add(id(getattr(verifier(), "workspace_buffer", None)))
+    return output, engine.steps, engine.start_line, type(verifier()).__name__, len(workspaces)
+
+
+def _params():
+    for *case, by_default in CASES:
+        for mode in "graphs", "eager":
+            usual = "eager" if case[1] == "intel_amx" else "graphs"
+            if mode == "eager" or usual == "graphs":
+                marks = () if by_default and mode == usual else pytest.mark.slow
+                yield pytest.param(case, mode, marks=marks, id=f"{case[1]}-{case[3]}-{mode}")
+
+
+@pytest.mark.parametrize(("case", "mode"), list(_params()))
+def test_every_width_gives_plain_decodings_tokens(model_and_output, case, mode):
+    cls, backend, page_size, kind, drafts = case
+    model, expected = model_and_output(kind)
+    features = (*FEATURES, "graphs") if mode == "graphs" else FEATURES
+    output, steps, line, verifier, workspaces = forked(
+        verify_on, backend, page_size, model, expected, features=features
+    )
+    assert f"{drafts} on {backend}, verify widths 1/2/5/12" in line
+    assert verifier == cls
+    assert output == expected
+    assert {width for width, _ in steps} == set(WIDTHS)
+    assert {width for width, accepted in steps if max(accepted) > 1} == set(WIDTHS) - {1}
+    assert workspaces == 1
+
+
+def test_every_backend_that_narrows_is_driven():
+    on_the_pretend_ascend = {"AscendAttnBackend"}
+    driven = {cls for cls, *_, by_default in CASES if by_default} | on_the_pretend_ascend
+    assert {cls for cls, row in ATTENTION.items() if row.min_width} == driven

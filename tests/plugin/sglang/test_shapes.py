@@ -1,0 +1,198 @@
+"""The table has all that SGLang ships, and whatever it lacks gets the stock shape."""
+
+import argparse
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import sglang.srt.server_args
+from sglang.srt.arg_groups.arg_utils import namespace_of
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.layers.attention.linear.utils import LinearAttnKernelBackend
+from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
+from sglang.srt.server_args import ServerArgs
+
+from echodraft.plugin.sglang import backends, options
+from echodraft.plugin.sglang.shapes import allowed_shapes
+from tests.rigs.server import model_path
+
+
+def shipped_backends():
+    """From the source, since most of these modules import only beside their hardware."""
+    bases = {}
+    for path in Path(sglang.srt.server_args.__file__).parent.rglob("*.py"):
+        for name, parents in re.findall(r"^\s*class (\w+)\(([^)]*)\)", path.read_text(), re.M):
+            bases.setdefault(name, set()).update(re.findall(r"\w+", parents))
+    found = {"AttentionBackend"}
+    while more := {name for name, parents in bases.items() if parents & found} - found:
+        found |= more
+    return found - {"AttentionBackend"}
+
+
+def test_the_table_has_every_backend_class_once():
+    assert sorted([*backends.ATTENTION, *backends.STATE, *backends.WRAPPERS]) == sorted(
+        shipped_backends()
+    )
+
+
+def test_the_table_has_every_backend_name():
+    assert set(backends.NAMES) == set(ATTENTION_BACKENDS)
+
+
+def test_the_table_has_every_verify_kernel():
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    [mamba] = (action.choices for action in parser._actions if action.dest == "mamba_backend")
+    assert {option: set(kernels) for option, kernels in backends.VERIFY_KERNELS.items()} == {
+        "mamba_backend": set(mamba),
+        "linear_attn_verify_backend": {kernel.value for kernel in LinearAttnKernelBackend},
+    }
+
+
+def test_every_switch_of_the_forward_pass_has_been_judged():
+    judged = [*options.ANY_WIDTH, *options.FIXED_WIDTH]
+    assert sorted(n for n in judged if n.startswith("enable_")) == sorted(
+        options.forward_switches()
+    )
+    assert set(judged) <= set(namespace_of(ServerArgs))
+
+
+def backend(name, module="sglang.srt", **attributes):
+    """An instance with no more than its class's name, which is what the table goes by."""
+    inner = attributes.get("full_attn_backend") or attributes.get("decode_backend")
+    members = {"__module__": module, "resolve": lambda self, _mode: inner or self}
+    instance = type(name, (), members)()
+    vars(instance).update(attributes)
+    return instance
+
+
+def hybrid(state, **attributes):
+    return backend(
+        "HybridLinearAttnBackend",
+        full_attn_backend=backend("TritonAttnBackend"),
+        linear_attn_backend=backend(state, **attributes),
+    )
+
+
+@pytest.fixture
+def shapes_of(configure):
+    """The shapes of a Llama on Triton attention at breadth 10, with the given differences."""
+
+    def of(settings=(), model=(), kernel="triton", **runner):
+        defaults = {"device": "cuda", "attention_backend": "triton", "speculative_eagle_topk": 10}
+        configure(**defaults | {"speculative_num_draft_tokens": 12, **dict(settings)})
+        model_config = ModelConfig(model_path())
+        vars(model_config).update(model)
+        fields = {
+            "model_config": model_config,
+            "attn_backend": backend("TritonAttnBackend"),
+            "decode_cuda_graph_runner": object.__new__(DecodeCudaGraphRunner),
+            "ngram_embedding_manager": SimpleNamespace(enabled=False),
+            **dict.fromkeys(("eager_runner", "lora_manager", "sliding_window_size")),
+        }
+        verify = SimpleNamespace(verify=LinearAttnKernelBackend(kernel))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                "echodraft.plugin.sglang.shapes.get_model",
+                lambda: SimpleNamespace(linear_attn_backends=verify),
+            )
+            return allowed_shapes(SimpleNamespace(**fields | runner))
+
+    return of
+
+
+def test_a_known_server_takes_every_width_and_trees(shapes_of):
+    shapes = shapes_of()
+    assert (shapes.min_width, shapes.max_width, shapes.because, shapes.trees) == (1, 12, None, True)
+
+
+@pytest.mark.parametrize(
+    ("differences", "reason"),
+    [
+        ({"settings": {"attention_backend": "from_a_plugin"}}, "from_a_plugin is not a backend"),
+        ({"attn_backend": backend("NewBackend")}, "NewBackend is not a backend"),
+        ({"attn_backend": backend("TritonAttnBackend", "a_plugin")}, "is not a backend"),
+        ({"attn_backend": hybrid("NewStateBackend")}, "NewStateBackend is not a backend"),
+        ({"attn_backend": backend("Step5AttnBackend")}, "belongs to one model"),
+        ({"model": {"attention_arch": SimpleNamespace(name="NEW")}}, "NEW is not a kind of model"),
+        ({"model": {"is_encoder_decoder": True}}, "cross-attention"),
+    ],
+)
+def test_what_is_unknown_gets_the_stock_width_and_chains(shapes_of, differences, reason):
+    shapes = shapes_of(**differences)
+    assert (shapes.min_width, shapes.trees, shapes.reads_full_mask()) == (12, False, True)
+    assert reason in shapes.because
+
+
+@pytest.mark.parametrize(
+    ("differences", "reason"),
+    [
+        ({"settings": {"enable_deterministic_inference": True}}, "--enable-deterministic"),
+        ({"settings": {"cuda_graph_persistence": "load"}}, "--cuda-graph-persistence"),
+        ({"settings": {"dcp_size": 2}}, "--dcp-size"),
+        ({"settings": {"disaggregation_mode": "prefill"}}, "prefill server"),
+        ({"lora_manager": object()}, "LoRA"),
+        ({"decode_cuda_graph_runner": backend("CPUGraphRunner")}, "CPUGraphRunner"),
+        ({"ngram_embedding_manager": SimpleNamespace(enabled=True)}, "n-gram embeddings"),
+        ({"attn_backend": backend("DeepseekV4AttnBackend")}, "rings"),
+        ({"attn_backend": hybrid("AscendKDAAttnBackend")}, "snapshot buffers"),
+        ({"attn_backend": hybrid("GDPAttnBackend")}, "pitch"),
+        ({"attn_backend": hybrid("GDNAttnBackend"), "kernel": "flashinfer"}, "flashinfer kernel"),
+        ({"attn_backend": hybrid("KDAAttnBackend"), "kernel": "from_a_plugin"}, "custom kernel"),
+        ({"attn_backend": hybrid("KDAAttnBackend", _fused_chain_verify_fn=id)}, "fused verify"),
+        (
+            {"attn_backend": hybrid("Mamba2AttnBackend"), "settings": {"mamba_backend": "new"}},
+            "new kernel is not one that echodraft knows",
+        ),
+        (
+            {
+                "attn_backend": hybrid("KDAAttnBackend"),
+                "settings": {"enable_linear_replayssm_spec": True},
+            },
+            "ReplaySSM",
+        ),
+    ],
+)
+def test_a_fixed_width_always_has_a_reason(shapes_of, differences, reason):
+    shapes = shapes_of(**differences)
+    assert shapes.min_width == 12
+    assert reason in shapes.because
+
+
+def test_a_switch_that_has_not_been_judged_gets_the_stock_width(shapes_of, monkeypatch):
+    assert shapes_of({"enable_eplb": True}).min_width == 1
+    monkeypatch.setattr(options, "ANY_WIDTH", options.ANY_WIDTH - {"enable_eplb"})
+    assert shapes_of().because == "--enable-eplb is not an option that echodraft knows"
+
+
+def test_lora_needs_the_stock_width_only_under_graphs(shapes_of):
+    assert shapes_of(lora_manager=object(), decode_cuda_graph_runner=None).min_width == 1
+
+
+def test_a_window_that_only_the_loaded_model_shows_rules_out_trees(shapes_of):
+    assert not shapes_of(sliding_window_size=127).trees
+
+
+def test_mla_on_ascend_never_verifies_a_lone_token(shapes_of):
+    ascend = {"device": "npu", "attention_backend": "ascend"}
+    runner = {"attn_backend": backend("AscendAttnBackend")}
+    assert shapes_of(ascend, **runner).min_width == 1
+    assert shapes_of(ascend, {"attention_arch": AttentionArch.MLA}, **runner).min_width == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "cls", "settings", "expected"),
+    [
+        ("triton", "TritonAttnBackend", {}, True),
+        ("fa3", "FlashAttentionBackend", {"speculative_eagle_topk": 10}, True),
+        ("fa3", "FlashAttentionBackend", {}, False),
+        ("trtllm_mha", "TRTLLMHAAttnBackend", {}, False),
+        ("trtllm_mha", "TRTLLMHAAttnBackend", {"enable_watermark": True}, True),
+        ("from_a_plugin", "NewBackend", {"device": "cpu"}, False),
+    ],
+)
+def test_the_full_mask_is_built_only_where_it_is_read(shapes_of, name, cls, settings, expected):
+    settings = {"attention_backend": name, "speculative_eagle_topk": 1, **settings}
+    assert shapes_of(settings, attn_backend=backend(cls)).reads_full_mask() == expected

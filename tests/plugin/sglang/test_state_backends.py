@@ -1,0 +1,141 @@
+"""Each recurrent backend that may narrow, with its real kernels, against the stock width."""
+
+import json
+
+import pytest
+
+from echodraft.plugin.sglang.backends import STATE
+from tests.rigs.models import save_tiny_model
+from tests.rigs.sglang_scheduler import Engine, forked
+
+WIDEST = 5
+# A run of narrow steps fills a ReplaySSM ring of 16 to the brim, just before a wide one.
+WIDTHS = 1, 5, 1, 2, 3, *[1] * 11, 5, 5
+TOKENS = 28
+PROMPTS = [[5, 9], [7, 100, 3]]
+SHARED = {
+    **dict.fromkeys(("hidden_size", "head_dim"), 32),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 1),
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
+    "num_hidden_layers": 2,
+    "vocab_size": 256,
+}
+CONFIGS = {
+    "GDNAttnBackend": {
+        "model_type": "qwen3_next",
+        "architectures": ["Qwen3NextForCausalLM"],
+        "full_attention_interval": 2,
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1),
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
+    },
+    "KDAAttnBackend": {
+        "model_type": "kimi_linear",
+        "architectures": ["KimiLinearForCausalLM"],
+        **dict.fromkeys(("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 32),
+        "linear_attn_config": {
+            "kda_layers": [1],
+            "full_attn_layers": [2],
+            "num_heads": 1,
+            "head_dim": 32,
+            "short_conv_kernel_size": 4,
+        },
+    },
+    "Mamba2AttnBackend": {
+        "model_type": "granitemoehybrid",
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 2,
+        "mamba_d_head": 32,
+        "mamba_d_state": 16,
+        "num_local_experts": 0,
+    },
+    "LightningAttentionBackend": {
+        "model_type": "bailing_hybrid",
+        "architectures": ["BailingMoeV2_5ForCausalLM"],
+        "layer_group_size": 2,
+        "head_dim": 128,
+    },
+}
+OPTIONS = {
+    "env": {"SGLANG_MAMBA_CONV_DTYPE": "float32"},
+    "features": ("attention", "state_kernels"),
+}
+
+
+def save_config(folder, cls):
+    (folder / "config.json").write_text(json.dumps(SHARED | CONFIGS[cls]))
+    return str(folder)
+
+
+def start(model, **fields):
+    defaults = {"load_format": "dummy", "speculative_num_draft_tokens": WIDEST}
+    return Engine(
+        model, speculative_algorithm="NGRAM", disable_radix_cache=True, **defaults | fields
+    )
+
+
+def narrow_and_stock(model, *, tuples=False, **fields):
+    """The tokens at changing widths, those with no draft accepted at the widest, and the steps."""
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    if tuples:  # SGLang's default on a GPU
+        KVCacheConfigurator._linear_lossless_verify_enabled = lambda _: True
+    engine = start(model, **fields)
+    engine.script_drafts(PROMPTS, [[], []], [WIDEST])
+    expected = engine.generate(PROMPTS, TOKENS)
+    engine.script_drafts(PROMPTS, expected, WIDTHS)
+    output = engine.generate(PROMPTS, TOKENS)
+    backend = type(engine.model_runner.attn_backend.linear_attn_backend).__name__
+    return output, expected, engine.steps, backend
+
+
+def assert_same(results, cls):
+    output, expected, steps, backend = results
+    assert backend == cls
+    assert output == expected
+    assert min(len(set(tokens)) for tokens in expected) > 2
+    assert {width for width, _ in steps} == {STATE[cls].min_width, 2, 3, WIDEST}
+    assert {width for width, accepted in steps if max(accepted) > 1} == {2, 3, WIDEST}
+
+
+@pytest.mark.parametrize(
+    ("cls", "fields"),
+    [
+        *((cls, {}) for cls in CONFIGS),
+        ("GDNAttnBackend", {"tuples": True}),
+        ("GDNAttnBackend", {"enable_linear_replayssm_spec": True}),
+    ],
+    ids=str,
+)
+def test_a_state_is_carried_from_width_to_width(tmp_path, cls, fields):
+    assert_same(forked(narrow_and_stock, save_config(tmp_path, cls), **fields, **OPTIONS), cls)
+
+
+def test_a_short_convolution_is_carried_from_width_to_width(tmp_path):
+    model, features = save_tiny_model(tmp_path, "short-conv"), ("attention", "recurrent")
+    results = forked(narrow_and_stock, model, load_format="auto", features=features)
+    assert_same(results, "ShortConvAttnBackend")
+
+
+def test_every_backend_that_narrows_is_driven():
+    assert {cls for cls, row in STATE.items() if row.min_width} == {
+        *CONFIGS,
+        "ShortConvAttnBackend",
+    }
+
+
+def line_with_flashinfer_kda(model, **fields):
+    from sglang.srt.layers.attention.linear import kda_backend
+    from sglang.srt.layers.attention.linear.kernels import kda_flashinfer
+
+    # The backend only makes the kernel here, and never runs it.
+    kda_flashinfer.FlashInferKDAKernel.__init__ = lambda _: None
+    kda_backend.is_cuda = lambda: True
+    engine = start(model, linear_attn_verify_backend="flashinfer", **fields)
+    assert engine.model_runner.attn_backend.linear_attn_backend.accept_count is not None
+    return engine.start_line
+
+
+def test_a_kernel_that_starts_from_the_last_steps_snapshots_keeps_the_stock_width(tmp_path):
+    line = forked(line_with_flashinfer_kda, save_config(tmp_path, "KDAAttnBackend"), **OPTIONS)
+    assert "fixed verify width 5 (KDAAttnBackend's flashinfer kernel" in line

@@ -1,0 +1,173 @@
+"""SGLang's real scheduler with no server around it, in a forked process.
+
+A fork starts in a second or two, so each backend and each model can have a scheduler of its own.
+"""
+
+import functools
+import gc
+import logging
+import multiprocessing.forkserver
+import os
+import random
+import traceback
+from array import array
+from itertools import count, cycle
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from unittest import mock
+
+from tests.rigs.server import START_SECONDS, engine_environment, free_port
+
+_DEFAULTS = {
+    "device": "cpu",
+    "host": "127.0.0.1",
+    "dtype": "float32",
+    "attention_backend": "torch_native",
+    "disable_decode_cuda_graph": True,
+    "disable_prefill_cuda_graph": True,
+    "disable_overlap_schedule": True,
+    "enable_cudagraph_gc": True,
+    "grammar_backend": "none",
+    "skip_tokenizer_init": True,
+    "mem_fraction_static": 0.7,
+    "max_total_tokens": 2048,
+    "max_running_requests": 4,
+    "context_length": 256,
+}
+
+
+@functools.cache
+def _fork_server():
+    """A process that has imported SGLang and done nothing else, whatever this one has done."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["sglang.srt.managers.scheduler", "sglang.srt.models.registry", "numba", "pytest"]
+    )
+    root = str(Path(__file__).parents[2])
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
+    variables = engine_environment(
+        {"PYTHONPATH": path, "TRITON_INTERPRET": "1", "TQDM_DISABLE": "1"}
+    )
+    with mock.patch.dict(os.environ, variables, clear=True):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _child(sender, env, call):
+    from sglang.srt.plugins import load_plugins
+
+    try:
+        gc.freeze()  # or each capture spends a second in the collector
+        os.environ.update(env)
+        load_plugins()
+        sender.send((call(), None))
+    except BaseException:
+        sender.send((None, traceback.format_exc()))
+
+
+def forked(function, *args, env=(), features=(), **kwargs):
+    """Call `function` in a child with these variables and rig features, and the plugins loaded."""
+    receiver, sender = _fork_server().Pipe(duplex=False)
+    env = {**dict(env), "RIG_FEATURES": ",".join(features)}
+    call = functools.partial(function, *args, **kwargs)
+    process = _fork_server().Process(target=_child, args=(sender, env, call))
+    process.start()
+    sender.close()
+    try:
+        assert receiver.poll(START_SECONDS), "the child did not finish"
+        result, error = receiver.recv()
+    finally:
+        process.kill()
+        process.join()
+    assert error is None, error
+    return result
+
+
+class Engine:
+    """Make it within `forked`. `fields` are those of `ServerArgs`."""
+
+    def __init__(self, model, **fields):
+        from sglang.srt.managers.scheduler import Scheduler
+        from sglang.srt.runtime_context import SpawnRanks, publish
+        from sglang.srt.server_args import PortArgs, ServerArgs
+
+        self._log = BufferingHandler(capacity=1000)
+        logging.getLogger("echodraft").addHandler(self._log)
+        logging.getLogger("echodraft").setLevel(logging.INFO)
+        arguments = ServerArgs(model_path=model, port=free_port(), **_DEFAULTS | fields)
+        arguments.resolve_once()
+        ports = PortArgs.init_new(arguments)
+        publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+        self.scheduler = Scheduler(arguments, ports)
+        type(self.scheduler.output_streamer).stream_output = lambda *_, **__: None  # no one listens
+        self.worker = self.scheduler.draft_worker
+        self.model_runner = self.scheduler.tp_worker.model_runner
+        self._ids = count()
+
+    @property
+    def start_line(self):
+        [line] = [r.getMessage() for r in self._log.buffer if " is active: " in r.getMessage()]
+        return line
+
+    def generate(self, prompts, max_new_tokens):
+        """Each prompt's greedy tokens. `steps` then has the width and accepted counts of each."""
+        import torch
+        from sglang.srt.managers.req import Req
+        from sglang.srt.sampling.sampling_params import SamplingParams
+
+        scheduler, requests, self.steps = self.scheduler, [], []
+        for prompt in prompts:
+            sampling = SamplingParams(temperature=0, max_new_tokens=max_new_tokens, ignore_eos=True)
+            sampling.normalize(None)
+            vocabulary = scheduler.model_config.vocab_size
+            rid = str(next(self._ids))
+            requests.append(Req(rid, "", array("q", prompt), sampling, vocab_size=vocabulary))
+            scheduler._add_request_to_queue(requests[-1])
+        with torch.no_grad():
+            while not all(request.finished() for request in requests):
+                self._step()
+        return [list(request.output_ids_through_stop) for request in requests]
+
+    def script_drafts(self, prompts, outputs, widths):
+        """From now on, steps take `widths` in turn, and drafts are right for some of their length.
+
+        `outputs` are what the prompts should give. A tree's first branch is always wrong.
+        """
+        import numpy as np
+
+        from echodraft.drafting.draft import DraftBatch
+
+        worker, chance = self.worker, random.Random(0)
+        widths = cycle([max(width, worker._graphs.widths[0]) for width in widths])
+        texts = dict(zip(map(tuple, prompts), outputs, strict=True))
+
+        def draft(batch, _tips):
+            width = next(widths)
+            shape = len(batch.reqs), width - 1
+            tokens, parents = np.ones(shape, np.int32), np.zeros(shape, np.int32)
+            parents[:] = np.arange(-1, width - 2)
+            first = int(worker._shapes.trees and width > 2)
+            parents[:, first : first + 1] = -1
+            for row, req in zip(tokens, batch.reqs, strict=True):
+                rest = texts[tuple(req.origin_input_ids)][len(req.output_ids) :]
+                right = rest[: chance.choice([width - 1 - first, chance.randrange(width - first)])]
+                row[first : first + len(right)] = right
+            lengths = np.full(len(tokens), width - 1, np.int32)
+            return DraftBatch(lengths, tokens, parents, np.ones(shape)), width
+
+        worker._draft = draft
+
+    def _step(self):
+        scheduler = self.scheduler
+        plan = scheduler.get_next_batch_to_run(
+            running_batch=scheduler.running_batch, last_batch=scheduler.last_batch
+        )
+        scheduler.running_batch = plan.running_batch
+        batch = scheduler.last_batch = plan.batch_to_run
+        if batch is None:
+            return
+        decoding = batch.forward_mode.is_decode()
+        result = scheduler.run_batch(batch)
+        if decoding and self.worker:
+            self.steps.append((result.speculative_num_draft_tokens, result.accept_lens.tolist()))
+        scheduler.process_batch_result(batch, result)
