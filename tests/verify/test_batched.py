@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from echodraft.drafting.layout import link_nodes
 from echodraft.verify import decide
 from echodraft.verify.batched import accept, draw, parents_from_links
-from echodraft.verify.sampling import seeded_noise, truncate
+from echodraft.verify.sampling import truncate
 
 # A Markov chain over three tokens stands in for a model.
 MODEL = torch.tensor([[0.6, 0.3, 0.1], [0.2, 0.2, 0.6], [0.5, 0.0, 0.5]], dtype=torch.float64)
@@ -66,12 +66,14 @@ def test_emitted_sequences_follow_the_target(shape, seeded):
     for parent in parents:
         depths.append(depths[max(parent, 0)] + 1)
     texts = [[0] for _ in range(size)]
+    # As with a seed: nodes at one depth share their noise, and so do steps that overlap.
+    noise_by_position = torch.empty(size, 5 * length, 3).exponential_()
     for _ in range(length):
         tokens = torch.tensor([[text[-1], *drafts] for text in texts])
         probs = MODEL[tokens]
         positions = torch.tensor([len(text) for text in texts])[:, None] + torch.tensor(depths)
         noise = (
-            seeded_noise(torch.arange(size), positions, 3)
+            noise_by_position[torch.arange(size)[:, None], positions]
             if seeded
             else torch.empty_like(probs).exponential_()
         )
@@ -100,20 +102,7 @@ def test_parents_are_recovered_from_links(parents):
 def test_nothing_waits_for_the_device():
     """Tensors on the meta device have no values, so any read of one raises."""
     with torch.device("meta"):
-        rows, limits = torch.empty(2, 5, dtype=torch.int64), torch.empty(2)
-        probs = truncate(torch.empty(2, 5, 9), limits, limits, limits, keep=4)
-        draws = draw(probs, seeded_noise(rows[:, 0], rows, 9))
+        rows, limits = torch.empty(2, 5, dtype=torch.int64), torch.empty(10)
+        probs = truncate(torch.empty(10, 9), limits, limits, limits, keep=4)
+        draws = draw(probs, torch.empty_like(probs)).view(2, 5)
         assert accept(rows, parents_from_links(rows, rows), draws).path.shape == (2, 5)
-
-
-def test_seeded_noise_is_exponential_and_keyed_by_all_of_seed_position_and_token():
-    seeds = torch.tensor([0, 1, 2**32, -1, 0])
-    noise = seeded_noise(seeds, torch.tensor([[0, 1]] * 4 + [[1, 0]]), 50_000)
-    assert torch.equal(noise[4], noise[0].flip(0))
-    rows = noise[:4].flatten(0, 1)
-    assert (torch.corrcoef(rows) - torch.eye(8)).abs().max() < 0.02
-    assert torch.corrcoef(torch.stack([rows[0, 1:], rows[0, :-1]]))[0, 1].abs() < 0.02
-    quantiles = torch.tensor([0.001, 0.1, 0.5, 0.9])
-    torch.testing.assert_close(
-        rows.quantile(quantiles), -torch.log1p(-quantiles), rtol=0.02, atol=2e-4
-    )

@@ -83,15 +83,23 @@ def test_streaming_gives_the_same_tokens(server, plain):
 
 
 def test_a_stop_string_inside_an_accepted_run(server, plain):
-    accepted_past_the_stop = []
     for stop in "quantity, price", "rstrip", ".split":
         answer, expected = (s.generate(EDIT, TOKENS, {"stop": [stop]}) for s in (server, plain))
         assert (answer["text"], answer["output_ids"]) == (expected["text"], expected["output_ids"])
         info = answer["meta_info"]
         assert info["finish_reason"]["matched"] == stop
-        committed = 1 + info["spec_verify_ct"] + info["spec_num_correct_drafts"]
-        accepted_past_the_stop.append(committed > len(answer["output_ids"]))
-    assert any(accepted_past_the_stop)
+        assert info["spec_num_correct_drafts"] > 0
+        counted = 1 + info["spec_verify_ct"] + info["spec_num_correct_drafts"]
+        assert counted == len(answer["output_ids"])
+
+
+def test_the_earliest_stop_of_an_accepted_run_ends_it(server, plain, encode):
+    animals = "red fox, blue owl, green frog, old goat. " * 3 + "red fox,"
+    for stops in {"stop": [" frog", " owl"]}, {"stop": [" frog"], "stop_token_ids": encode(" owl")}:
+        answer, expected = (s.generate(animals, TOKENS, stops) for s in (server, plain))
+        assert answer["text"] == expected["text"] == " blue"
+        assert answer["meta_info"]["finish_reason"] == expected["meta_info"]["finish_reason"]
+        assert answer["meta_info"]["spec_num_proposed_drafts"] > 3  # as far as the frog
 
 
 def test_logprobs_match_plain_decoding(server, plain):

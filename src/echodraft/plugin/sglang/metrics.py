@@ -2,6 +2,9 @@
 
 SGLang takes the number of proposed tokens to be steps x (configured width - 1). Our worker reports
 each draft's real length, root included, through the engine's own `cap_lens` counters.
+
+SGLang also counts what a step accepted past a request's end. Here a step that sends n tokens
+counts n - 1 as accepted, so steps and accepted tokens add up to the output.
 """
 
 import logging
@@ -13,6 +16,9 @@ from sglang.srt.runtime_context import get_spec
 from echodraft.plugin.metrics import Counts, Series, describe_counts
 
 logger = logging.getLogger("echodraft")
+
+# For each live request of the result that is being processed, the draft tokens counted as accepted.
+_accepted: dict[Any, int] = {}
 
 
 class StepMetrics:
@@ -59,6 +65,26 @@ def populate_spec_info(
         meta_info["spec_accept_rate"] = counts["num_correct_drafts"] / max(proposed, 1)
 
 
+def record_verify(original: Callable[..., None], req: Any, accepted: int, *rest: Any) -> None:
+    """Around the function that counts a step in a request's statistics, before stops are sought."""
+    original(req, accepted, *rest)
+    _accepted[req] = accepted
+
+
+def count_last_step(req: Any, sent: int) -> None:
+    """Correct the count of the step that finished a request, now that it sends `sent` tokens."""
+    counted, accepted = _accepted.get(req, 0), max(sent - 1, 0)
+    if counted <= accepted:
+        return
+    _accepted[req] = accepted
+    req.spec_num_correct_drafts -= counted - accepted
+    histogram = req.spec_correct_drafts_histogram
+    histogram[counted] -= 1
+    histogram[accepted] += 1
+    while not histogram[-1]:
+        histogram.pop()
+
+
 def report_decode_stats(
     original: Callable[..., None],
     reporter: Any,
@@ -67,8 +93,13 @@ def report_decode_stats(
     num_generated_tokens: int,
 ) -> None:
     """Around the scheduler's log line and gauges, which then see the mean width."""
+    # With overlap, a step also runs for the requests that the step before it finished.
+    accepted = sum(_accepted.pop(req, 0) for req in running_batch.reqs)
+    unsent = num_generated_tokens - running_batch.batch_size() - accepted
+    reporter.num_generated_tokens -= unsent
+    reporter.spec_num_accept_tokens -= unsent
+    reporter.spec_num_correct_drafts -= unsent
     mean_width = reporter.spec_num_cap_tokens / max(reporter.spec_num_forward_ct, 1)
     with get_spec().override(speculative_num_draft_tokens=mean_width):
-        original(reporter, can_run_cuda_graph, running_batch, num_generated_tokens)
-    accepted = max(num_generated_tokens - running_batch.batch_size(), 0)
+        original(reporter, can_run_cuda_graph, running_batch, num_generated_tokens - unsent)
     reporter.scheduler.draft_worker.step_metrics.report(reporter, accepted)

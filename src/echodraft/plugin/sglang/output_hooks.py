@@ -1,42 +1,93 @@
 """The hooks that make SGLang's responses under NGRAM those of plain decoding."""
 
-from echodraft.plugin import patches
 from echodraft.plugin.hooks import Hook
 
 _SPECULATIVE = "sglang.srt.speculative"
+_MANAGERS = "sglang.srt.managers"
 _OURS = "echodraft.plugin.sglang"
+_PLAIN_DRAWS = "a verify that draws each row with the plain sampler"
+_OWN_NOISE = "keying seeded noise by the token, whatever the batch holds"
 
 SAMPLING_HOOKS = (
     Hook(
         target=f"{_SPECULATIVE}.ngram_worker.accept_draft_tree",
         replacement=f"{_OURS}.sampling:accept_draft_tree",
-        reason="on this device SGLang verifies sampled requests greedily, or has no sampler",
+        reason="a seeded text would follow the drafts, and some devices would verify greedily",
         flag="ECHODRAFT_SAMPLING",
-        retired_by="a portable verify for sampled requests",
-        patch=patches.SAMPLED_VERIFY,
+        retired_by=_PLAIN_DRAWS,
     ),
     Hook(
-        target="sglang.srt.managers.scheduler.Scheduler._handle_generate_request",
+        target=f"{_MANAGERS}.scheduler.Scheduler._handle_generate_request",
         replacement=f"{_OURS}.sampling:admit_min_p",
         reason="SGLang refuses min_p under speculation",
         flag="ECHODRAFT_SAMPLING",
-        retired_by="a portable verify for sampled requests",
-        patch=patches.SAMPLED_VERIFY,
+        retired_by=_PLAIN_DRAWS,
     ),
     Hook(
         target="sglang.srt.sampling.sampling_params_pool._any_row_with_seed",
         replacement=f"{_OURS}.sampling:any_row_with_seed",
         reason="SGLang ignores requests' seeds under speculation",
         flag="ECHODRAFT_SAMPLING",
-        retired_by="a portable verify for sampled requests",
-        patch=patches.SAMPLED_VERIFY,
+        retired_by=_PLAIN_DRAWS,
     ),
     Hook(
         target="sglang.srt.layers.sampler.Sampler.forward",
         replacement=f"{_OURS}.sampling:sample_after_prefill",
-        reason="a seeded token must be the same whether a prefill or a verify step draws it",
+        reason="SGLang's seeded draw after a prefill depends on the other requests of the batch",
         flag="ECHODRAFT_SAMPLING",
-        retired_by="a portable verify for sampled requests",
-        patch=patches.SAMPLED_VERIFY,
+        retired_by=_OWN_NOISE,
+    ),
+    Hook(
+        target="sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.set_launch_state",
+        replacement=f"{_OURS}.draws:set_launch_state",
+        reason="the sampler is not told which requests have a seed, and which truncate",
+        flag="ECHODRAFT_SAMPLING",
+        retired_by=_OWN_NOISE,
+    ),
+)
+
+RESPONSE_HOOKS = (
+    Hook(
+        target=f"{_MANAGERS}.req.Req.update_finish_state",
+        replacement=f"{_OURS}.stops:update_finish_state",
+        reason="of several stops in one accepted run, SGLang may not take the earliest",
+        flag="ECHODRAFT",
+        retired_by="checking an accepted run for stops token by token",
+    ),
+    Hook(
+        target=f"{_SPECULATIVE}.ngram_worker.NGRAMWorker.forward_batch_generation",
+        replacement=f"{_OURS}.captures:forward_batch_generation",
+        reason="hidden states and routed experts are lost, or are those of rejected nodes",
+        flag="ECHODRAFT",
+        retired_by="passing on the target's captures, with the accepted path in front",
+    ),
+    Hook(
+        target="sglang.srt.sampling.sampling_pipeline.VerifyStep.commit",
+        replacement=f"{_OURS}.captures:commit",
+        reason="a step's result does not say which nodes were accepted",
+        flag="ECHODRAFT",
+        retired_by="passing on the target's captures, with the accepted path in front",
+    ),
+)
+
+# With our worker, whose hook on the scheduler's report takes up the counts.
+COUNTER_HOOKS = (
+    Hook(
+        target=f"{_MANAGERS}.scheduler_components.batch_result_processor._record_spec_verify",
+        replacement=f"{_OURS}.metrics:record_verify",
+        reason="the accepted counters include tokens past a stop",
+        flag="ECHODRAFT_DRAFTER",
+        retired_by="counting a step after its stops are found",
+    ),
+)
+
+# For the detokenizer's process, so applied in each as the plugin loads. It acts only under NGRAM.
+DETOKENIZER_HOOKS = (
+    Hook(
+        target=f"{_MANAGERS}.incremental_detokenize.DetokenizeState.step",
+        replacement=f"{_OURS}.stops:detokenize_step",
+        reason="text is sent twice if two steps in a row end inside a character",
+        flag="ECHODRAFT",
+        retired_by="never lowering the count of text sent",
     ),
 )

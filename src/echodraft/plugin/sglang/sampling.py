@@ -1,4 +1,4 @@
-"""Lossless sampling under NGRAM, on devices where SGLang would verify greedily or not at all."""
+"""Sampling under NGRAM: plain decoding's distribution, and for a seed plain decoding's text."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,22 +6,19 @@ from typing import Any
 
 import msgspec
 import torch
-from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.runtime_context import get_device, get_spec
 from sglang.srt.sampling.verify_accept import TreeAccept
 from sglang.srt.speculative import eagle_utils
 
 from echodraft.flags import read_flags
+from echodraft.platforms import ASCEND, platform_of
 from echodraft.plugin.patches import SAMPLED_VERIFY
-from echodraft.verify.batched import NO_NODE, accept, draw, parents_from_links
-from echodraft.verify.sampling import seeded_noise, truncate
+from echodraft.plugin.sglang.draws import draw_tokens
+from echodraft.verify.batched import NO_NODE, accept, parents_from_links
 
 
-def engine_samples_drafts() -> bool:
+def _has_sampling_kernel() -> bool:
     """Whether SGLang has its own lossless verify for sampled requests on this device."""
-    return SAMPLED_VERIFY.is_applied() or has_sampling_kernel()
-
-
-def has_sampling_kernel() -> bool:
     verifies_greedily = eagle_utils._verify_uses_greedy(
         is_all_greedy=False,
         is_cpu=eagle_utils._is_cpu,
@@ -39,44 +36,35 @@ def has_sampling_kernel() -> bool:
 
 def describe_sampling() -> str:
     """For the start-up line."""
-    if engine_samples_drafts():
-        return "SGLang's own sampling"
     if read_flags().sampling:
         return "lossless sampling"
+    if SAMPLED_VERIFY.is_applied() or _has_sampling_kernel():
+        return "SGLang's own sampling, with no seeds (ECHODRAFT_SAMPLING=0)"
     return "NO lossless sampling (ECHODRAFT_SAMPLING=0)"
 
 
-def _draw_tokens(logits: torch.Tensor, info: Any, positions: torch.Tensor) -> torch.Tensor:
-    """A token for each row of `logits`, [requests, rows, vocabulary], the same on all ranks.
-
-    Penalties, grammar masks and biases are in the logits already.
-    """
-    probs = torch.softmax(logits.float() / info.temperatures.view(-1, 1, 1), dim=-1)
-    vocab_size = probs.shape[-1]
-    if info.facts.truncates:
-        keep = info.facts.max_top_k or vocab_size
-        probs = truncate(probs, info.top_ks, info.top_ps, info.min_ps, keep)
-    if info.sampling_seeds is None:
-        noise = torch.empty_like(probs).exponential_()
-    else:
-        noise = seeded_noise(info.sampling_seeds, positions, vocab_size)
-    tokens = draw(probs, noise)
-    if info.facts.any_greedy:  # so that ties break as they do in a greedy batch
-        tokens = torch.where(info.top_ks.view(-1, 1) <= 1, logits.argmax(dim=-1), tokens)
-    tokens = tokens.int()
-    get_parallel().tp_group.broadcast(tokens, src=0)
-    return tokens.long()
+def engine_verifies(facts: Any) -> bool:
+    """Whether a batch with these `SamplingFacts` is left to SGLang's own kernels."""
+    if facts.all_greedy:
+        return True
+    # Its kernel tests a coin for each draft token, so a seeded text would follow the drafts.
+    if facts.seeded or facts.need_min_p:
+        return False
+    # The vendor's is compiled for each width and batch size, while requests wait.
+    return platform_of(get_device().device) is not ASCEND and _has_sampling_kernel()
 
 
 def accept_draft_tree(
     original: Callable[..., Any], batch: Any, logits: torch.Tensor, info: Any, **options: Any
 ) -> Any:
     """Around the step that picks the accepted path. `logits` is [requests * width, vocabulary]."""
-    if info.facts.all_greedy:
+    if engine_verifies(info.facts):
         return original(batch, logits, info, **options)
-    rows = options["verify_input"]
+    rows, output = options["verify_input"], options["logits_output"]
+    if logits is output.next_token_logits:
+        logits = output.gather_vocab_shard()
     shape = rows.retrieve_index.shape
-    draws = _draw_tokens(logits.view(*shape, -1), info, rows.positions.view(shape))
+    draws = draw_tokens(logits, info, rows.positions.view(shape))
     parents = parents_from_links(rows.retrieve_next_token, rows.retrieve_next_sibling)
     path, accept_lens = accept(rows.draft_token.view(shape), parents, draws)
     index = torch.where(path == NO_NODE, NO_NODE, rows.retrieve_index.gather(1, path.clamp_min(0)))
@@ -113,20 +101,15 @@ def sample_after_prefill(
 ) -> torch.Tensor:
     """Around the sampler, which under NGRAM draws only the token that follows a prefill.
 
-    SGLang's seeded draw differs from ours, and with the other requests of the batch, so a seeded
-    text would change with load and at each retraction. The token is drawn here and forced on the
-    sampler, as the watermark does, and logprobs still come from the real logits.
+    In a batch of several groups, a seeded token would depend on the other requests. It is drawn
+    here and forced on the sampler, as the watermark does, and logprobs still come from the real
+    logits.
     """
     logits = logits_output.next_token_logits
     rest = (return_logprob, top_logprobs_nums, token_ids_logprobs, positions)
-    # A request for the sampling mask needs the real logits in the sampler.
-    if (
-        info.sampling_seeds is None
-        or info.facts.all_greedy
-        or info.sampling_mask_batch_indices is not None
-    ):
+    if not info.facts.seeded or len(getattr(info.facts, "groups", ())) < 2:
         return original(sampler, logits_output, info, *rest, logprob_logits=logprob_logits)
-    tokens = _draw_tokens(logits[:, None], info, positions[:, None].long())
+    tokens = draw_tokens(logits, info, positions[:, None])
     logits_output.next_token_logits = torch.full_like(logits, -torch.inf).scatter_(1, tokens, 0)
     facts = msgspec.structs.replace(
         info.facts, seeded=False, need_top_k=False, need_top_p=False, need_min_p=False

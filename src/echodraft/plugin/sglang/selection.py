@@ -39,12 +39,13 @@ def _prepare_ngram() -> type | None:
 
         import_tree_reconstruction()
         hooks.install_now(hooks.ASCEND_HOOKS)
-    from echodraft.plugin.sglang.sampling import describe_sampling, has_sampling_kernel
+    from echodraft.plugin.sglang.sampling import describe_sampling
 
-    if flags.sampling and not has_sampling_kernel():
+    hooks.install_now(output_hooks.RESPONSE_HOOKS)
+    if flags.sampling:
         hooks.install_now(output_hooks.SAMPLING_HOOKS)
     if flags.drafter:
-        hooks.install_now(hooks.WORKER_HOOKS)
+        hooks.install_now(hooks.WORKER_HOOKS + output_hooks.COUNTER_HOOKS)
         from echodraft.plugin.sglang.worker import EchodraftWorker
 
         return EchodraftWorker

@@ -1,0 +1,211 @@
+"""Whole responses against plain decoding's, on tiny models, with overlap and the rig's graphs."""
+
+import re
+from collections import Counter
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+
+from tests.plugin.sglang.prompts import SHARED
+from tests.rigs import parity, soak
+from tests.rigs.models import save_tiny_model
+from tests.rigs.responses import ask, ask_all, assert_same, differences
+from tests.rigs.sglang import NGRAM, SGLang
+from tests.rigs.tiny_language import STORY, encode, prompt_ids, token_id
+
+# A pool too small for what the scheduler admits, so that it must retract.
+CROWDED = (
+    *("--max-running-requests", 16, "--cuda-graph-bs-decode", 1, 2, 4, 8, 16),
+    *(
+        "--max-total-tokens",
+        1024,
+        "--schedule-conservativeness",
+        0.01,
+        "--chunked-prefill-size",
+        48,
+    ),
+)
+COMMON = (*SHARED, "--enable-return-hidden-states", "--disable-hybrid-swa-memory")
+ENV = {
+    "TRITON_INTERPRET": "1",
+    "ECHODRAFT_TOKEN_COST": "0.03",
+    "SGLANG_MAMBA_CONV_DTYPE": "float32",  # or the state is rounded between steps, and not within
+}
+PARAMETERS = parity.PARAMETERS | {
+    "stop regex": [{}, {"stop_regex": [r"goat$", r"gr[a-z]+n f"]}],
+    "no_stop_trim": [{}, {"no_stop_trim": True, "skip_special_tokens": False}],
+    "hidden states": [{}, {"return_hidden_states": True}],
+}
+RECURRENT = "recurrent", "conv_kernels"
+
+
+class Setting(NamedTuple):
+    kind: str
+    arguments: tuple = ()
+    features: tuple = ()
+    overlaps: bool = True
+
+
+class Pair(NamedTuple):
+    plain: SGLang
+    ours: SGLang
+    setting: Setting
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(Setting("attention"), id="attention"),
+        pytest.param(Setting("short-conv", ("--disable-radix-cache",), RECURRENT), id="hybrid"),
+        pytest.param(
+            # SGLang caches this model's states only without overlap.
+            Setting("short-conv", (), RECURRENT, overlaps=False),
+            id="hybrid with a prefix cache",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(Setting("sliding-window"), id="sliding window", marks=pytest.mark.slow),
+    ],
+)
+def pair(request, tmp_path_factory):
+    setting = request.param
+    model = save_tiny_model(tmp_path_factory.mktemp(setting.kind), setting.kind)
+    options = {"model": model, "env": ENV}
+    arguments, features = (*COMMON, *setting.arguments), ("seeds", *setting.features)
+    speculating = *NGRAM, *arguments, *CROWDED, "--enable-metrics", "--decode-log-interval", 1
+    as_on_cuda = *features, "overlap", "graphs", "recorder", "sampling_kernel"
+    with (
+        SGLang(*arguments, "--max-running-requests", 16, features=features, **options) as plain,
+        SGLang(*speculating, features=as_on_cuda, **options) as ours,
+    ):
+        yield Pair(plain, ours, setting)
+
+
+@contextmanager
+def counting(server):
+    """Yields a Counter, which on exit holds what SGLang's counters gained meanwhile."""
+
+    def read():
+        server.flush()  # it waits until the scheduler is idle
+        totals = Counter()
+        pattern = r"^sglang:(\w+)_total(\S*) (\S+)$"
+        for name, labels, value in re.findall(pattern, server.call("/metrics"), re.M):
+            totals[name + "_decode" * ('mode="decode"' in labels)] += int(float(value))
+        return totals
+
+    before, gained = read(), Counter()
+    yield gained
+    gained.update(read() - before)
+
+
+def assert_drafts_went_both_ways(counts, at_least):
+    accepted = counts["echodraft_draft_tokens_accepted"]
+    assert min(accepted, counts["echodraft_draft_tokens_verified"] - accepted) >= at_least
+
+
+def assert_streamed_chat_with_logprobs(pair, body):
+    """SGLang drops the logprobs of an event with no text, so which come depends on the cuts."""
+    answer = ask(pair.ours, body)
+    assert_same([body], [answer], [ask(pair.plain, body)], ignore=["logprobs"])
+    whole = ask(pair.plain, body | {"stream": False, "stream_options": None})
+    for choice, expected in zip(answer["choices"], whole["choices"], strict=True):
+        remaining = iter(expected["logprobs"]["content"])
+        for entry in choice["logprobs"]["content"]:
+            assert any(not list(differences(entry, each)) for each in remaining)
+
+
+@pytest.mark.parametrize("strength", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_parity(pair, strength):
+    bodies = parity.requests(strength, PARAMETERS)
+    chats = [body for body in bodies if {"messages", "stream", "logprobs"} <= body.keys()]
+    bodies = [body for body in bodies if body not in chats]
+    # One at a time: in a batch, plain SGLang's draw for a seed depends on the other requests.
+    expected = ask_all(pair.plain, bodies, clients=1)
+    with counting(pair.ours) as counts:
+        parity.assert_parity(pair.ours, bodies, expected)
+    assert_drafts_went_both_ways(counts, at_least=2 * len(bodies))
+    for body in chats:
+        assert_streamed_chat_with_logprobs(pair, body)
+
+
+@pytest.mark.parametrize(
+    ("size", "longest_prompt"), [(200, 100), pytest.param(1200, 300, marks=pytest.mark.slow)]
+)
+def test_soak(pair, size, longest_prompt):
+    clients = soak.traffic(size, longest_prompt)
+    expected = soak.reference(pair.plain, clients)
+    with (
+        pair.ours.recording() as steps,
+        pair.ours.recording("replay") as replays,
+        counting(pair.ours) as counts,
+    ):
+        soak.assert_soak(pair.ours, clients, expected, at_once=200)
+    assert_drafts_went_both_ways(counts, at_least=5 * size)
+    assert counts["num_retracted_requests"] > 0
+    assert counts["num_aborted_requests"] > 0
+    assert len(replays) == len(steps)
+    assert any(step["overlapped"] for step in steps) == pair.setting.overlaps
+    assert len({step["width"] for step in steps}) > 1
+
+
+def generate_all(server, prompts, settings, **fields):
+    """One batch on SGLang's own route, with each request's sampling parameters."""
+    params = [{"temperature": 0, "max_new_tokens": 24, **each} for each in settings]
+    return server.call("/generate", {"input_ids": prompts, "sampling_params": params, **fields})
+
+
+def test_every_token_has_plain_decodings_hidden_state_and_scores(pair):
+    # With the forks taken both ways in the prompt, trees branch and later branches win.
+    prompts = [prompt_ids(40, seed) for seed in range(12)]
+    settings = [{"ignore_eos": True}, {"stop": ["home"]}, {"max_new_tokens": 0}] * 4
+    fields = {
+        "return_hidden_states": True,
+        "return_logprob": True,
+        "token_ids_logprob": [token_id(" fox")],
+    }
+    with pair.ours.recording() as steps:
+        answers, expected = (generate_all(each, prompts, settings, **fields) for each in pair[:2])
+    assert any(step["branches"] for step in steps) == (pair.setting.kind == "attention")
+
+    def of_output(answer):
+        info = answer["meta_info"]
+        names = "finish_reason", "output_token_logprobs", "output_token_ids_logprobs"
+        # The first entry is the prompt's, as far as the prefix cache did not have it.
+        return [answer["output_ids"], *map(info.get, names), info.get("hidden_states", [])[1:]]
+
+    assert_same(settings, map(of_output, answers), map(of_output, expected))
+
+
+def test_the_counters_hold_only_tokens_that_were_sent(pair):
+    settings = [
+        {"stop": ["goat"]},
+        {"stop_token_ids": [token_id(" ran")]},
+        {"stop_regex": "fr.g"},
+        {"max_new_tokens": 9},
+        {"regex": " red fox(, blue owl)? and"},
+        {},
+    ] * 2
+    with counting(pair.ours) as counts:
+        answers = generate_all(pair.ours, [encode(2 * STORY)] * len(settings), settings)
+    infos = [answer["meta_info"] for answer in answers]
+    for info in infos:
+        accepted, histogram = info["spec_num_correct_drafts"], info["spec_correct_drafts_histogram"]
+        prefills = 1 + info["num_retractions"]
+        assert prefills + info["spec_verify_ct"] + accepted == info["completion_tokens"]
+        assert sum(length * steps for length, steps in enumerate(histogram)) == accepted
+    accepted = sum(info["spec_num_correct_drafts"] for info in infos)
+    assert counts["echodraft_draft_tokens_accepted"] == accepted > len(settings)
+    assert counts["realtime_tokens_decode"] == counts["echodraft_steps"] + accepted
+
+
+@pytest.mark.parametrize(
+    ("second", "kernel_runs"), [({}, True), ({"sampling_seed": 1}, False), ({"min_p": 0.1}, False)]
+)
+def test_cudas_kernel_serves_only_batches_with_no_seed_and_no_min_p(pair, second, kernel_runs):
+    sampled = {"temperature": 1, "max_new_tokens": 6, "ignore_eos": True}
+    # The second outlasts the first, so it is in every step.
+    settings = [sampled | {"max_new_tokens": 2}, sampled | second]
+    with pair.ours.recording("sampling-kernel") as launches, counting(pair.ours):
+        answers = generate_all(pair.ours, [encode(" one cat")] * 2, settings)
+    assert [len(answer["output_ids"]) for answer in answers] == [2, 6]
+    assert bool(launches) == kernel_runs
