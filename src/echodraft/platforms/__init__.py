@@ -11,21 +11,18 @@ class Platform:
         name: As messages give it.
         trees: Whether its attention kernels can follow a tree mask.
         max_width: The most tokens that a request may verify in a step, the root included.
-        min_mla_width: The fewest that a request of an MLA model may.
         min_page_size: The smallest KV page that its kernels read correctly.
     """
 
     name: str
     trees: bool = True
     max_width: int | None = None
-    min_mla_width: int = 1
     min_page_size: int = 1
 
 
-# The vendor's verify attention is causal, and takes 16 query tokens a request. SGLang gives its
-# MLA form a mask, which is meant for two or more. It refuses pages of 1, and pages of 16 to 64
-# corrupt the output.
-ASCEND = Platform(name="Ascend", trees=False, max_width=16, min_mla_width=2, min_page_size=128)
+# The vendor's verify attention is causal, and takes 16 query tokens a request. It refuses pages
+# of 1, and pages of 16 to 64 corrupt the output.
+ASCEND = Platform(name="Ascend", trees=False, max_width=16, min_page_size=128)
 
 
 def platform_of(device: str) -> Platform:

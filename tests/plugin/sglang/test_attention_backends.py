@@ -45,7 +45,7 @@ MODELS = {
 CASES = [
     ("FlashAttentionBackend", "fa3", 1, "full", "trees", True),
     ("FlashAttentionBackend", "fa3", 1, "window", "chains", True),
-    ("FlashAttentionBackend", "fa3", 1, "mla", "chains", False),
+    ("FlashAttentionBackend", "fa3", 1, "mla", "chains", True),
     ("FlashAttentionBackend", "fa4", 128, "full", "chains", False),
     ("FlashInferAttnBackend", "flashinfer", 1, "full", "trees", True),
     ("FlashInferAttnBackend", "flashinfer", 1, "window", "chains", False),
@@ -144,3 +144,5 @@ def test_every_backend_that_narrows_is_driven():
     on_the_pretend_ascend = {"AscendAttnBackend"}
     driven = {cls for cls, *_, by_default in CASES if by_default} | on_the_pretend_ascend
     assert {cls for cls, row in ATTENTION.items() if row.min_width} == driven
+    with_mla = {cls for cls, _, _, kind, *_ in CASES if kind == "mla"}
+    assert {cls for cls, row in ATTENTION.items() if row.mla} == with_mla

@@ -175,11 +175,15 @@ def test_a_window_that_only_the_loaded_model_shows_rules_out_trees(shapes_of):
     assert not shapes_of(sliding_window_size=127).trees
 
 
-def test_mla_on_ascend_never_verifies_a_lone_token(shapes_of):
-    ascend = {"device": "npu", "attention_backend": "ascend"}
-    runner = {"attn_backend": backend("AscendAttnBackend")}
-    assert shapes_of(ascend, **runner).min_width == 1
-    assert shapes_of(ascend, {"attention_arch": AttentionArch.MLA}, **runner).min_width == 2
+@pytest.mark.parametrize(
+    ("name", "cls"), [("ascend", "AscendAttnBackend"), ("aiter", "AiterAttnBackend")]
+)
+def test_mla_narrows_only_where_its_own_kernels_were_tested(shapes_of, name, cls):
+    settings, runner = {"attention_backend": name}, {"attn_backend": backend(cls)}
+    assert shapes_of(settings, **runner).min_width == 1
+    shapes = shapes_of(settings, {"attention_arch": AttentionArch.MLA}, **runner)
+    assert shapes.min_width == 12
+    assert f"MLA on {name}" in shapes.because
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,16 @@
 """Each recurrent backend that may narrow, with its real kernels, against the stock width."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from echodraft.plugin.sglang.backends import STATE
+from echodraft.plugin.sglang.backends import ATTENTION, STATE
 from tests.rigs.models import save_tiny_model
 from tests.rigs.sglang_scheduler import Engine, forked
 
 WIDEST = 5
-# A run of narrow steps fills a ReplaySSM ring of 16 to the brim, just before a wide one.
-WIDTHS = 1, 5, 1, 2, 3, *[1] * 11, 5, 5
-TOKENS = 28
+WIDTHS = 1, 5, 1, 2, 3, 1, 1, 5, 2
 PROMPTS = [[5, 9], [7, 100, 3]]
 SHARED = {
     **dict.fromkeys(("hidden_size", "head_dim"), 32),
@@ -68,13 +67,15 @@ def save_config(folder, cls):
 
 
 def start(model, **fields):
+    # Two of the configurations name MLA, but their models here have no attention layer.
+    ATTENTION["TorchNativeAttnBackend"] = replace(ATTENTION["TorchNativeAttnBackend"], mla=True)
     defaults = {"load_format": "dummy", "speculative_num_draft_tokens": WIDEST}
     return Engine(
         model, speculative_algorithm="NGRAM", disable_radix_cache=True, **defaults | fields
     )
 
 
-def narrow_and_stock(model, *, tuples=False, **fields):
+def narrow_and_stock(model, *, widths=WIDTHS, tokens=20, tuples=False, **fields):
     """The tokens at changing widths, those with no draft accepted at the widest, and the steps."""
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 
@@ -82,9 +83,9 @@ def narrow_and_stock(model, *, tuples=False, **fields):
         KVCacheConfigurator._linear_lossless_verify_enabled = lambda _: True
     engine = start(model, **fields)
     engine.script_drafts(PROMPTS, [[], []], [WIDEST])
-    expected = engine.generate(PROMPTS, TOKENS)
-    engine.script_drafts(PROMPTS, expected, WIDTHS)
-    output = engine.generate(PROMPTS, TOKENS)
+    expected = engine.generate(PROMPTS, tokens)
+    engine.script_drafts(PROMPTS, expected, widths)
+    output = engine.generate(PROMPTS, tokens)
     backend = type(engine.model_runner.attn_backend.linear_attn_backend).__name__
     return output, expected, engine.steps, backend
 
@@ -103,12 +104,21 @@ def assert_same(results, cls):
     [
         *((cls, {}) for cls in CONFIGS),
         ("GDNAttnBackend", {"tuples": True}),
-        ("GDNAttnBackend", {"enable_linear_replayssm_spec": True}),
     ],
     ids=str,
 )
 def test_a_state_is_carried_from_width_to_width(tmp_path, cls, fields):
     assert_same(forked(narrow_and_stock, save_config(tmp_path, cls), **fields, **OPTIONS), cls)
+
+
+def test_a_replay_ring_that_narrow_steps_have_filled_has_room_for_a_wide_one(tmp_path):
+    model = save_config(tmp_path, "GDNAttnBackend")
+    ring = {"enable_linear_replayssm_spec": True, "linear_replayssm_cache_len": 16}
+    script = {"widths": (*[1] * 14, WIDEST, 2, 3, 1, WIDEST), "tokens": 32}
+    results = forked(narrow_and_stock, model, **ring, **script, **OPTIONS)
+    assert_same(results, "GDNAttnBackend")
+    _, accepted = results[2][14]
+    assert 14 + max(accepted) > 16
 
 
 def test_a_short_convolution_is_carried_from_width_to_width(tmp_path):

@@ -5,7 +5,7 @@ instance of the backend, over pools that were sized for the widest. A row allows
 test drives the real backend so. A class that is not here gets the stock shape.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -16,6 +16,7 @@ class Backend:
     Attributes:
         why: What its widths rest on, as the end of a sentence about it.
         min_width: The narrowest width that it takes, or `None` for the configured one alone.
+        mla: Whether that holds for MLA models too, for which a backend has other kernels.
         trees: Whether it follows a tree mask, and at which page sizes.
         full_mask: When it reads the mask that has a column for every token of the context.
         verify_kernels: For a state backend that has a choice of them, the option that chooses.
@@ -23,6 +24,7 @@ class Backend:
 
     why: str
     min_width: int | None = None
+    mla: bool = False
     trees: Literal["never", "unpaged", "always"] = "never"
     full_mask: Literal["never", "for trees", "always"] = "always"
     verify_kernels: Literal["linear_attn_verify_backend", "mamba_backend"] | None = None
@@ -43,14 +45,14 @@ _CPU = Backend(why=_PER_STEP, min_width=1, trees="unpaged", full_mask="never")
 
 ATTENTION = {
     "FlashInferAttnBackend": Backend(why=_PER_STEP, min_width=1, trees="always"),
-    "TritonAttnBackend": Backend(why=_PER_STEP, min_width=1, trees="unpaged"),
+    "TritonAttnBackend": Backend(why=_PER_STEP, min_width=1, mla=True, trees="unpaged"),
     "FlashAttentionBackend": Backend(
-        why=_PER_STEP, min_width=1, trees="unpaged", full_mask="for trees"
+        why=_PER_STEP, min_width=1, mla=True, trees="unpaged", full_mask="for trees"
     ),
     "AiterAttnBackend": Backend(why=_PER_STEP, min_width=1),
-    "FlashInferMLAAttnBackend": Backend(why=_PER_STEP, min_width=1),
-    **_rows(_CAUSAL, "TRTLLMHAAttnBackend", "TRTLLMMLABackend", "CuteDslMLABackend"),
-    **_rows(_CAUSAL, "FlashMLABackend", "AscendAttnBackend"),
+    "FlashInferMLAAttnBackend": Backend(why=_PER_STEP, min_width=1, mla=True),
+    **_rows(_CAUSAL, "TRTLLMHAAttnBackend", "AscendAttnBackend"),
+    **_rows(replace(_CAUSAL, mla=True), "TRTLLMMLABackend", "CuteDslMLABackend", "FlashMLABackend"),
     **_rows(_CPU, "IntelAMXAttnBackend", "TorchNativeAttnBackend"),
     **_rows(
         Backend(why=UNTESTED, trees="unpaged", full_mask="for trees"),

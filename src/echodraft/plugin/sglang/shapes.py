@@ -16,7 +16,6 @@ from sglang.srt.runtime_context import (
     get_spec,
 )
 
-from echodraft.platforms import platform_of
 from echodraft.plugin.sglang.backends import (
     NAMES,
     STATE,
@@ -81,26 +80,27 @@ def allowed_shapes(model_runner: Any) -> Shapes:
     spec, model_config = get_spec(), model_runner.model_config
     name = verify_backend(attention_backends(), spec.speculative_attention_mode)
     parts = parts_of(model_runner.attn_backend)
+    # A model may put a backend of its own around, or in the place of, the one that was named.
+    verifier = model_runner.attn_backend.resolve(ForwardMode.TARGET_VERIFY)
+    named, actual = NAMES.get(name, UNKNOWN), row_of(verifier)
+    known = all(row_of(part) is not UNKNOWN for part in parts)
+
     widest = spec.speculative_num_draft_tokens
-    fixing = (
+    fixing = [
         *fixed_width_options(),
         *_server_limits(model_runner),
         *_model_limits(model_runner),
         *(reason for part in parts for reason in _kernel_limits(part)),
-        *(() if name in NAMES else (f"{name} {UNKNOWN.why}",)),
-    )
+    ]
+    if named is UNKNOWN:
+        fixing.append(f"{name} {UNKNOWN.why}")
+    if model_config.attention_arch == AttentionArch.MLA and actual.min_width and not actual.mla:
+        fixing.append(f"MLA on {name} {UNTESTED}")
     floors: list[tuple[int, str | None]] = [(1, None), *((widest, reason) for reason in fixing)]
     for part in parts:
-        floors.append(
-            (row_of(part).min_width or widest, f"{type(part).__name__} {row_of(part).why}")
-        )
-    if model_config.attention_arch == AttentionArch.MLA:
-        platform = platform_of(get_device().device)
-        floors.append((platform.min_mla_width, f"MLA on {platform.name} needs a draft to verify"))
+        row = row_of(part)
+        floors.append((row.min_width or widest, f"{type(part).__name__} {row.why}"))
     min_width, because = max(floors, key=lambda floor: floor[0])
-    # A model may put a backend of its own around, or in the place of, the one that was named.
-    verifying = row_of(model_runner.attn_backend.resolve(ForwardMode.TARGET_VERIFY))
-    named, known = NAMES.get(name, UNKNOWN), all(row_of(part) is not UNKNOWN for part in parts)
     return Shapes(
         backend=name,
         min_width=min_width,
@@ -109,11 +109,11 @@ def allowed_shapes(model_runner: Any) -> Shapes:
         trees=(
             spec.speculative_eagle_topk > 1
             and known
-            and "never" not in (named.trees, verifying.trees)
+            and "never" not in (named.trees, actual.trees)
             and model_takes_trees(model_config)
             and model_runner.sliding_window_size in (None, -1)
         ),
-        full_mask=_full_mask({named.full_mask, verifying.full_mask if known else "always"}),
+        full_mask=_full_mask({named.full_mask, actual.full_mask if known else "always"}),
     )
 
 

@@ -199,11 +199,12 @@ class EchodraftWorker(NGRAMWorker):
         else:
             cost = "measured" if self._flags.token_cost is None else f"{self._flags.token_cost:g}"
             widths = f"verify widths {'/'.join(map(str, graphs.widths))}{note}, token cost {cost}"
-        added = f"{graphs.added_graphs} graphs and " if graphs.captured else ""
+        count = f"{graphs.added_graphs} graphs and " if graphs.captured else ""
+        added = f"{count}{graphs.memory_gb:.2f} GiB on the device for narrower widths, "
         return (
             f"echodraft {metadata.version('echodraft')} is active: {self._config.shape}s on "
             f"{self._shapes.backend}, {widths}, graphs {'on' if graphs.captured else 'off'}, "
-            f"{added}{graphs.memory_gb:.2f} GiB on the device for narrower widths, "
+            f"{'' if self._fixed else added}"
             f"{describe_memory(self._flags, self._preload)}, {describe_sampling()}. "
             f"SGLang's NGRAM limits apply: at most {self.max_batch_size} "
             "running requests (48 unless --max-running-requests is set), "
