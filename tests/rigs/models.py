@@ -30,6 +30,7 @@ TINY_MODELS = {
             "shared_intermediate_size": 128,
         },
     ),
+    "experts": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "short-conv": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }
 

@@ -124,6 +124,13 @@ def test_after_a_prefill_a_neighbour_changes_plain_sglangs_seeded_token_and_not_
     assert ours == plain_draw(settings[0], logits[0], positions[0]) != first_token(stock)
 
 
+def test_every_rank_takes_the_first_ranks_draws():
+    group = SimpleNamespace(device_group=None, broadcast=lambda tokens, src: tokens.fill_(src + 7))
+    info, positions = launch([{}, {"sampling_seed": 1}]), torch.zeros(2, 1, dtype=torch.int64)
+    with get_parallel().override(tp_group=group):
+        assert draws.draw_tokens(random_logits(2), info, positions).tolist() == [[7], [7]]
+
+
 def top_p_by_threshold(probs, top_ps):
     """What the renormalisers of ROCm and XPU return. It stands outside `Sorts`."""
     with torch._C.DisableTorchFunction():

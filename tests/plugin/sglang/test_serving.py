@@ -49,7 +49,8 @@ def test_a_mixed_batch_is_lossless_under_overlap(server, plain):
 
 def test_every_step_replays_a_graph_of_its_own_width(server, plain):
     captured = {(graph["width"], graph["batch_size"]) for graph in server.records("capture")}
-    assert captured == {(width, size) for width in (1, 2, 5, 12) for size in (1, 2, 4)}
+    # The narrower widths together get no more graphs than the widest has.
+    assert captured == {(1, 4), (2, 4), (5, 4), (12, 1), (12, 2), (12, 4)}
     with server.recording() as steps, server.recording("replay") as replays:
         answers = [server.generate(text, TOKENS)["output_ids"] for text in (PROSE, EDIT)]
         padded = server.generate(list(MIXED[1:]), 12)

@@ -1,6 +1,7 @@
 """Runs of tokens against single ones, on SGLang's own request and detokenizer, in this process."""
 
 from array import array
+from inspect import unwrap
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from transformers import AutoTokenizer
 from echodraft.plugin.sglang import stops
 from tests.rigs.tiny_language import END, STORY, VOCABULARY, encode, save_tokenizer, token_id
 
+STOCK_UPDATE, STOCK_STEP = unwrap(Req.update_finish_state), unwrap(DetokenizeState.step)
 TOKENS = encode(f"{STORY}{END} one")
 RUN_LENGTHS = st.lists(st.integers(1, 12), min_size=len(TOKENS), max_size=len(TOKENS))
 STRINGS = " frog", " owl", "og; o", "\N{FOX FACE}", "home", "cat!"
@@ -59,7 +61,7 @@ def ending(tokenizer, params, run_lengths, update, grammar_ends=None):
 
 
 def ours(req, length):
-    stops.update_finish_state(Req.update_finish_state, req, length)
+    stops.update_finish_state(STOCK_UPDATE, req, length)
 
 
 @settings(max_examples=300)
@@ -67,7 +69,7 @@ def ours(req, length):
 def test_a_request_ends_where_and_why_it_would_token_by_token(
     tokenizer, params, runs, grammar_ends
 ):
-    plain = ending(tokenizer, params, [1] * len(TOKENS), Req.update_finish_state, grammar_ends)
+    plain = ending(tokenizer, params, [1] * len(TOKENS), STOCK_UPDATE, grammar_ends)
     assert ending(tokenizer, params, runs, ours, grammar_ends) == plain
 
 
@@ -83,7 +85,7 @@ def test_a_request_ends_where_and_why_it_would_token_by_token(
 )
 def test_sglang_alone_takes_a_later_stop_of_a_run(tokenizer, params):
     assert ending(tokenizer, params, [12], ours)[0] == encode(" red fox, blue owl")
-    assert ending(tokenizer, params, [12], Req.update_finish_state)[0][-1] == token_id(" frog")
+    assert ending(tokenizer, params, [12], STOCK_UPDATE)[0][-1] == token_id(" frog")
 
 
 def streamed(tokenizer, text, run_lengths, step):
@@ -105,7 +107,7 @@ def streamed(tokenizer, text, run_lengths, step):
 
 
 def our_step(state, **arguments):
-    return stops.detokenize_step(DetokenizeState.step, state, **arguments)
+    return stops.detokenize_step(STOCK_STEP, state, **arguments)
 
 
 MIXED_SCRIPTS, CUT_INSIDE = "\u4e2d\N{FOX FACE}\u6587", [4, 4, 4]
@@ -119,7 +121,7 @@ def test_a_stream_has_each_character_once(tokenizer, text, runs):
 
 
 def test_sglang_alone_repeats_a_character_and_is_left_to_without_ngram(tokenizer):
-    repeated = streamed(tokenizer, MIXED_SCRIPTS, CUT_INSIDE, DetokenizeState.step)
+    repeated = streamed(tokenizer, MIXED_SCRIPTS, CUT_INSIDE, STOCK_STEP)
     assert repeated == "\u4e2d" + MIXED_SCRIPTS
     with get_context().override_server_args(speculative_algorithm=None):
         assert streamed(tokenizer, MIXED_SCRIPTS, CUT_INSIDE, our_step) == repeated

@@ -34,10 +34,10 @@ class Group(NamedTuple):
     facts: Any  # SGLang's, over these alone
 
 
-class GroupedFacts(SamplingFacts, frozen=True):  # type: ignore[call-arg]
-    """A batch's facts go wherever its sampling parameters do, and its requests do not."""
+class FactsWithParams(SamplingFacts, frozen=True):  # type: ignore[call-arg]
+    """A batch's facts reach the sampler, which its requests do not."""
 
-    groups: tuple[Group, ...] = ()
+    params: Sequence[Any] = ()  # each request's `SamplingParams`
 
 
 def _facts_of(params: Sequence[Any], seeded: bool) -> Any:
@@ -52,7 +52,6 @@ def _facts_of(params: Sequence[Any], seeded: bool) -> Any:
 
 
 def group_requests(params: Sequence[Any]) -> tuple[Group, ...]:
-    """`params` are the `SamplingParams` of a batch's requests."""
     all_seeded = get_exec().deterministic.enable_deterministic_inference
     members = defaultdict(list)
     for index, each in enumerate(params):
@@ -72,8 +71,8 @@ def set_launch_state(
     """Around the method that gives a launch its sampling parameters."""
     original(info, reqs, *args, **kwargs)
     if not info.facts.all_greedy:
-        groups = group_requests([req.sampling_params for req in reqs])
-        info.facts = GroupedFacts(**msgspec.structs.asdict(info.facts) | {"groups": groups})
+        params = [req.sampling_params for req in reqs]
+        info.facts = FactsWithParams(**msgspec.structs.asdict(info.facts) | {"params": params})
 
 
 def draw_tokens(logits: torch.Tensor, info: Any, positions: torch.Tensor) -> torch.Tensor:
@@ -84,7 +83,7 @@ def draw_tokens(logits: torch.Tensor, info: Any, positions: torch.Tensor) -> tor
     """
     width = positions.shape[1]
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
-    for requests, facts in info.facts.groups:
+    for requests, facts in group_requests(info.facts.params):
         members = [request * width + node for request in requests for node in range(width)]
         group_rows = async_h2d(members, dtype=torch.int64, device=logits.device)
         for rows in group_rows.split(max(SLICE_LOGITS // logits.shape[1], 1)):

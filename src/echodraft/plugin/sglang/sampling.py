@@ -13,7 +13,7 @@ from sglang.srt.speculative import eagle_utils
 from echodraft.flags import read_flags
 from echodraft.platforms import ASCEND, platform_of
 from echodraft.plugin.patches import SAMPLED_VERIFY
-from echodraft.plugin.sglang.draws import draw_tokens
+from echodraft.plugin.sglang.draws import draw_tokens, group_requests
 from echodraft.verify.batched import NO_NODE, accept, parents_from_links
 
 
@@ -107,7 +107,8 @@ def sample_after_prefill(
     """
     logits = logits_output.next_token_logits
     rest = (return_logprob, top_logprobs_nums, token_ids_logprobs, positions)
-    if not info.facts.seeded or len(getattr(info.facts, "groups", ())) < 2:
+    # A greedy batch has no `params`, and neither have the rows that `draw_tokens` sends here.
+    if not info.facts.seeded or len(group_requests(getattr(info.facts, "params", ()))) < 2:
         return original(sampler, logits_output, info, *rest, logprob_logits=logprob_logits)
     tokens = draw_tokens(logits, info, positions[:, None])
     logits_output.next_token_logits = torch.full_like(logits, -torch.inf).scatter_(1, tokens, 0)
