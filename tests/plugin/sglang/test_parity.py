@@ -202,7 +202,7 @@ def test_the_counters_hold_only_tokens_that_were_sent(pair):
     ("second", "kernel_runs"), [({}, True), ({"sampling_seed": 1}, False), ({"min_p": 0.1}, False)]
 )
 def test_cudas_kernel_serves_only_batches_with_no_seed_and_no_min_p(pair, second, kernel_runs):
-    sampled = {"temperature": 1, "max_new_tokens": 6, "ignore_eos": True}
+    sampled = {"temperature": 1, "top_k": 9, "max_new_tokens": 6, "ignore_eos": True}
     # The second outlasts the first, so it is in every step.
     settings = [sampled | {"max_new_tokens": 2}, sampled | second]
     with pair.ours.recording("sampling-kernel") as launches, counting(pair.ours):

@@ -22,6 +22,7 @@ def sample_tree(*, candidates, **operands):
 def bring_kernels(*_):
     from sglang.srt.speculative import eagle_utils
 
+    renorm_triton._prepare_probs = lambda probs: probs.float().contiguous()  # it refuses a CPU's
     eagle_utils._is_cpu = False
     eagle_utils.tree_speculative_sampling_target_only = sample_tree
     eagle_utils.top_k_renorm_prob = renorm_triton.top_k_renorm_probs_triton
