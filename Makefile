@@ -26,6 +26,8 @@ NEED_MORE := $(SGLANG_TESTS) $(ASCEND_TESTS) $(VLLM_TESTS) $(KERNEL_TESTS) $(GAT
 ENGINE_ENVS := $(VENVS)/dev/.ready $(VENVS)/sglang/.ready $(VENVS)/vllm/.ready
 # Besides the one that vLLM pins.
 OTHER_TRITONS := 3.6.0 3.7.0 3.9.0
+# The first release that an engine's extra in pyproject.toml supports is the one that is tested.
+tested = $(1)==$(shell sed -n 's/^$(1) = \["$(1)>=\([^,]*\),.*/\1/p' pyproject.toml)
 SELECT := -m "not slow"
 
 # Without cached bytecode an engine takes twice as long to start.
@@ -38,7 +40,7 @@ help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
 
 demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
-	$(DEMO_ENV)/bin/python -m examples.demo $(ENGINE)
+	$(DEMO_ENV)/bin/python -m tests.rigs.demo $(ENGINE)
 
 test: test-fast test-series test-sglang test-vllm test-ascend test-kernels check-kernels  ## Lint, unit tests and the real engines
 
@@ -123,13 +125,13 @@ $(VENVS)/dev/.ready: pyproject.toml tests/requirements.txt | $(UV)
 	$(call install,-r tests/requirements.txt)
 
 $(VENVS)/sglang/.ready: pyproject.toml $(SGLANG_RIG)/pyproject.toml $(SGLANG_RIG)/requirements.txt | $(UV)
-	$(call install,-r $(SGLANG_RIG)/requirements.txt -e $(SGLANG_RIG) sglang==1.0.1)
+	$(call install,-r $(SGLANG_RIG)/requirements.txt -e $(SGLANG_RIG) $(call tested,sglang))
 
 $(VENVS)/vllm/.ready: pyproject.toml $(VLLM_RIG)/pyproject.toml $(VLLM_RIG)/requirements.txt | $(UV)
-	$(call install,-r $(VLLM_RIG)/requirements.txt -e $(VLLM_RIG) vllm==0.35.0)
+	$(call install,-r $(VLLM_RIG)/requirements.txt -e $(VLLM_RIG) $(call tested,vllm))
 
 $(VENVS)/ascend/.ready: pyproject.toml $(COMPILER_RIG)/requirements.txt | $(UV)
-	$(call install,-r $(COMPILER_RIG)/requirements.txt sglang==1.0.1)
+	$(call install,-r $(COMPILER_RIG)/requirements.txt $(call tested,sglang))
 
 $(VENVS)/triton-%: | $(UV)
 	$(UV) pip install -q --python $(PYTHON) --no-deps --target $@ triton==$*

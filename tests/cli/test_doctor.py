@@ -4,15 +4,22 @@ import json
 
 import pytest
 
+from echodraft.plugin import diagnosis
+from echodraft.plugin.versions import SUPPORTED
+
+[FIRST_SGLANG] = (bound.version for bound in SUPPORTED["sglang"] if bound.operator == ">=")
+
 
 @pytest.fixture
 def doctor(invoke, monkeypatch):
     def doctor(*options, **environment):
-        for name, value in environment.items():
-            monkeypatch.setenv(name, str(value))
-        result = invoke("doctor", "--json", *options)
-        assert result.exit_code == 1
-        return json.loads(result.stdout)
+        with monkeypatch.context() as patch:
+            for name, value in environment.items():
+                patch.setenv(name, str(value))
+            result = invoke("doctor", "--json", *options)
+        report = json.loads(result.stdout)
+        assert result.exit_code == bool(report["problems"])
+        return report
 
     return doctor
 
@@ -28,48 +35,69 @@ def pretend_installed(tmp_path, monkeypatch):
     return install
 
 
+@pytest.fixture
+def sound_engine(pretend_installed, monkeypatch):
+    """With it, any problem is the one that a test has caused."""
+    pretend_installed("sglang", FIRST_SGLANG)
+    monkeypatch.setattr(diagnosis, "_probe", lambda engine: {"device": "cpu", "backend": "host"})
+
+
+def only_problem(report):
+    [problem] = report["problems"]
+    return problem
+
+
 def test_no_engine_is_a_problem(invoke):
     result = invoke("doctor")
     assert result.exit_code == 1
+    assert result.stdout.count("Problem:") == 1
     assert "Problem: No engine is installed" in result.stdout
     assert "ECHODRAFT_TOKEN_COST" in result.stdout
 
 
+@pytest.mark.usefixtures("sound_engine")
+def test_a_warning_is_no_problem(doctor):
+    assert (doctor()["problems"], doctor()["warnings"]) == ([], [])
+    report = doctor(ECHODRAFT_TRIMM="0")
+    assert not report["problems"]
+    assert "Did you mean ECHODRAFT_TRIM?" in report["warnings"][0]
+
+
+@pytest.mark.usefixtures("sound_engine")
 def test_every_flag_has_its_value_and_source_and_every_bad_one_is_named(doctor):
-    report = doctor(ECHODRAFT_TRIM="maybe", ECHODRAFT_BACKEND="gpu", ECHODRAFT_TRIMM="0")
+    report = doctor(ECHODRAFT_TRIM="maybe", ECHODRAFT_BACKEND="gpu")
     flags = {flag["name"]: (flag["value"], flag["source"]) for flag in report["flags"]}
     assert flags["ECHODRAFT_TRIM"] == ("maybe", "environment")
     assert flags["ECHODRAFT_NPU"] == ("1", "default")
     assert flags["ECHODRAFT_TOKEN_COST"] == ("auto", "default")
-    assert [problem.split("=")[0] for problem in report["problems"][:2]] == [
-        "ECHODRAFT_TRIM",
-        "ECHODRAFT_BACKEND",
-    ]
-    assert "Did you mean ECHODRAFT_TRIM?" in report["warnings"][0]
+    names = [problem.split("=")[0] for problem in report["problems"]]
+    assert names == ["ECHODRAFT_TRIM", "ECHODRAFT_BACKEND"]
 
 
+@pytest.mark.usefixtures("sound_engine")
 def test_the_memory_file_is_checked(doctor, tokenizer):
-    assert "not a memory file" in doctor(ECHODRAFT_MEMORY_FILE=tokenizer)["problems"][0]
-    file = "tests/fixtures/memory-v1.safetensors"
-    report = doctor("--tokenizer", tokenizer, ECHODRAFT_MEMORY_FILE=file)
-    assert "built for another tokenizer" in report["problems"][0]
-    assert "no room to load into" in doctor(ECHODRAFT_MEMORY_MB=0)["problems"][0]
+    file = {"ECHODRAFT_MEMORY_FILE": "tests/fixtures/memory-v1.safetensors"}
+    assert not doctor(**file)["problems"]
+    assert "not a memory file" in only_problem(doctor(ECHODRAFT_MEMORY_FILE=tokenizer))
+    assert "built for another tokenizer" in only_problem(doctor("--tokenizer", tokenizer, **file))
+    assert "no room to load into" in only_problem(doctor(ECHODRAFT_MEMORY_MB=0, **file))
 
 
 def test_an_unsupported_release(doctor, pretend_installed):
     pretend_installed("vllm", "0.20.0")
     report = doctor()
     assert [(e["version"], e["supported"]) for e in report["engines"]] == [("0.20.0", False)]
-    assert "Install a supported release" in report["problems"][0]
+    assert "Install a supported release" in only_problem(report)
 
 
-def test_a_list_of_plugins_that_leaves_ours_out(doctor, pretend_installed):
-    pretend_installed("sglang", "1.0.1")
-    assert "Add echodraft to it" in doctor(SGLANG_PLUGINS="other")["problems"][0]
+@pytest.mark.usefixtures("sound_engine")
+def test_a_list_of_plugins_that_leaves_ours_out(doctor):
+    assert not doctor(SGLANG_PLUGINS="other,echodraft")["problems"]
+    assert "Add echodraft to it" in only_problem(doctor(SGLANG_PLUGINS="other"))
 
 
 def test_an_engine_that_does_not_import(doctor, pretend_installed):
-    pretend_installed("sglang", "1.0.1")
+    pretend_installed("sglang", FIRST_SGLANG)
     report = doctor()
-    assert "No module named 'sglang'" in report["problems"][0]
+    assert "No module named 'sglang'" in only_problem(report)
     assert {hook["state"] for hook in report["engines"][0]["hooks"]} <= {"not reached", "off"}

@@ -1,7 +1,9 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from echodraft.plugin import versions
 from echodraft.plugin.hooks import OUTCOMES, Hook, StartupError, install
@@ -56,8 +58,16 @@ def test_a_target_that_is_gone(monkeypatch, target):
 )
 def test_engine_versions(monkeypatch, version, supported):
     monkeypatch.setattr(versions.metadata, "version", lambda _: version)
+    monkeypatch.setitem(versions.SUPPORTED, "sglang", SpecifierSet(">=1.0.1,<1.1", True))
     if supported:
         assert versions.check_engine_version("sglang") is None
     else:
         with pytest.raises(StartupError, match=r"this is sglang .* ECHODRAFT=0"):
             versions.check_engine_version("sglang")
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_the_patches_are_for_the_first_supported_release(engine):
+    supported, release = versions.SUPPORTED[engine], Path("patches", engine, "RELEASE").read_text()
+    assert f">={release.strip()}" in map(str, supported)
+    assert supported.prereleases

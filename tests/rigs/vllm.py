@@ -1,13 +1,14 @@
 """The real `vllm serve` on the CPU rig."""
 
 import json
-import re
 import sys
 import tempfile
 from collections import Counter
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.rigs.server import Server, model_path
 
@@ -67,10 +68,14 @@ class VLLM(Server):
 
     def counters(self):
         """vLLM's Prometheus counters, without the `vllm:` and the `_total`."""
-        totals = Counter()
-        for name, value in re.findall(r"^vllm:(\w+)_total\S* (\S+)$", self.call("/metrics"), re.M):
-            totals[name] += int(float(value))
-        return totals
+        families = text_string_to_metric_families(self.call("/metrics"))
+        return Counter(
+            {
+                family.name.removeprefix("vllm:"): int(sum(each.value for each in family.samples))
+                for family in families
+                if family.type == "counter"
+            }
+        )
 
 
 def accepted_by_step(drafts, output):

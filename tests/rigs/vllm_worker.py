@@ -11,8 +11,9 @@ from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.states import RequestState
 
-from echodraft.plugin.vllm import feed, runner, speculator
-from echodraft.plugin.vllm.backends import Shape, Support
+from echodraft.plugin.vllm import readback, runner, speculator
+from echodraft.plugin.vllm.backends import Support
+from echodraft.policy.shape import Shape
 from tests.rigs.server import model_path
 
 ONE_RANK = SimpleNamespace(
@@ -79,7 +80,7 @@ class Worker:
     """
 
     def __init__(self, monkeypatch, config, shape=Shape.RAGGED, step_seconds=lambda tokens: 1.0):
-        monkeypatch.setattr(feed, "make_event", lambda device: Event(self))
+        monkeypatch.setattr(readback, "make_event", lambda device: Event(self))
         monkeypatch.setattr(speculator, "get_tp_group", lambda: ONE_RANK)
         self.shapes, self.waits, self.futures = [], [], {}
         self.seconds = self.drafting_seconds = 0.0

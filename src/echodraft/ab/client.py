@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -12,11 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from echodraft.ab.launch import ServerError
 from echodraft.ab.workload import Request
-
-_VLLM_COUNTER = re.compile(r"^vllm:(\w+)_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 
 
 class Work(NamedTuple):
@@ -107,10 +105,10 @@ class Client:
 
     async def run(self, requests: Sequence[Request], concurrency: int, salt: str) -> Run:
         """`salt` keeps these requests from the prefix cache and the memory of any others."""
-        slots = asyncio.Semaphore(concurrency)
+        in_flight = asyncio.Semaphore(concurrency)
 
         async def send(request: Request) -> Answer:
-            async with slots:
+            async with in_flight:
                 return await self._send(session, request, salt)
 
         async with self._session() as session:
@@ -173,8 +171,11 @@ class Client:
         totals: Counter[str] = Counter()
         if self.engine == "vllm":
             async with session.get("metrics") as response:
-                for name, value in _VLLM_COUNTER.findall(await response.text()):
-                    totals[name] += int(float(value))
+                text = await response.text() if response.ok else ""  # it may have no metrics
+            for family in text_string_to_metric_families(text):
+                if family.type == "counter":
+                    total = sum(sample.value for sample in family.samples)
+                    totals[family.name.removeprefix("vllm:")] = int(total)
         return totals
 
     def _work(self, answers: list[Answer], counted: Counter[str]) -> Work | None:

@@ -6,7 +6,6 @@ import shlex
 import signal
 import socket
 import subprocess
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
@@ -106,8 +105,8 @@ def _option(words: list[str], name: str) -> str | None:
 def _with_address(words: list[str]) -> tuple[list[str], str, int]:
     """Unless the command says otherwise, the server gets a free port on loopback."""
     host, port = _option(words, "--host"), _option(words, "--port")
-    has_slot = any("{port}" in word for word in words)
-    if not has_slot and port is not None and not port.isdecimal():
+    has_placeholder = any("{port}" in word for word in words)
+    if not has_placeholder and port is not None and not port.isdecimal():
         raise ValueError(f"--port must be a number, got {port!r}")
     reachable = "127.0.0.1" if host in (None, "0.0.0.0") else str(host)
     is_v6 = ":" in reachable
@@ -115,11 +114,11 @@ def _with_address(words: list[str]) -> tuple[list[str], str, int]:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             # If another server had the port, it would be measured in the place of ours.
-            probe.bind((reachable, 0 if has_slot else int(port or 0)))
+            probe.bind((reachable, 0 if has_placeholder else int(port or 0)))
         except (OSError, OverflowError) as error:
             raise ServerError(f"cannot use port {port} of {reachable}: {error}") from None
         number = probe.getsockname()[1]
-    if has_slot:
+    if has_placeholder:
         words = [word.replace("{port}", str(number)) for word in words]
     else:
         words = words + ["--host", reachable] * (host is None)
@@ -144,14 +143,5 @@ def _stop(popen: subprocess.Popen[bytes]) -> None:
         for process in family:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while any(map(_is_alive, family)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        psutil.wait_procs(family, _STOP_SECONDS)
     popen.wait()
-
-
-def _is_alive(process: Any) -> bool:
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False

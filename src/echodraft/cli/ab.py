@@ -23,8 +23,8 @@ EXAMPLES = common.examples(
     exits="1 a greedy output differs, 2 bad input, 3 a server failed",
 )
 _COLUMNS = {
-    "first_token_ms": ("First token,\nms", ",.0f"),
-    "token_ms": ("Per token,\nms", ".1f"),
+    "first_token_ms": ("TTFT,\nms", ",.0f"),
+    "token_ms": ("TPOT,\nms", ".1f"),
     "tokens_per_second": ("Throughput,\ntokens/s", ",.1f"),
     "tokens_per_step": ("Tokens\nper step", ".2f"),
 }

@@ -2,13 +2,16 @@
 
 from importlib import metadata
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from echodraft.plugin.hooks import StartupError
 
+# As the package's extras for the engines declare them.
 SUPPORTED = {
-    "sglang": SpecifierSet(">=1.0.1,<1.1", prereleases=True),
-    "vllm": SpecifierSet(">=0.35.0,<0.36", prereleases=True),
+    requirement.name: SpecifierSet(str(requirement.specifier), prereleases=True)
+    for requirement in map(Requirement, metadata.requires("echodraft") or ())
+    if requirement.name in ("sglang", "vllm")
 }
 
 

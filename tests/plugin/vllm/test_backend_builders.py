@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm.backends import Shape, supported_shape
+from echodraft.plugin.vllm.backends import supported_shape
+from echodraft.policy.shape import Shape
 from tests.rigs.vllm_builders import MAX_GRAPH_TOKENS, MAX_REQUESTS, make_builder, make_config
 from tests.rigs.vllm_steps import Request, Runner, leaves
 

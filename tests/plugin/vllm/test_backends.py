@@ -15,7 +15,8 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.vllm.backend_rules import STATE_LAYERS
 from echodraft.plugin.vllm.backend_table import COMPOSITE, MODEL_STATES, WRAPPERS
-from echodraft.plugin.vllm.backends import BUILDERS, Shape, supported_shape
+from echodraft.plugin.vllm.backends import BUILDERS, supported_shape
+from echodraft.policy.shape import Shape
 from tests.rigs.vllm_builders import LAYER, bare, make_builder, make_config
 from tests.rigs.vllm_steps import Runner
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from vllm.config.compilation import CUDAGraphCaptureDefaults, CUDAGraphMode
 from vllm.platforms import current_platform
 
-from echodraft.drafting.width import width_ladder
 from echodraft.plugin.vllm.graphs import add_narrow_graphs, graph_widths, share_out_graphs
+from echodraft.policy.widths import verify_widths
 from tests.rigs.vllm_worker import graph_manager, make_config
 
 # The most requests, the token budget, and the platform's limits on graphs.
@@ -28,7 +28,7 @@ def managers(monkeypatch, device, speculative, loras=None):
         graph_manager(monkeypatch, make_config(speculative | method, True, **sizes), loras)
         for method in ({"method": "suffix"}, {})
     )
-    add_narrow_graphs(ours, width_ladder(speculative["num_speculative_tokens"] + 1))
+    add_narrow_graphs(ours, verify_widths(speculative["num_speculative_tokens"] + 1))
     return stock, ours
 
 
@@ -48,7 +48,7 @@ def test_at_most_twice_stocks_graphs_and_none_larger(monkeypatch, device, length
     for name in "cudagraph_capture_sizes", "prefill_cudagraph_capture_token_sizes":
         assert getattr(ours.compilation_config, name) == getattr(stock.compilation_config, name)
 
-    widths = width_ladder(length + 1)
+    widths = verify_widths(length + 1)
     for requests in range(1, DEVICES[device][0] + 1):
         fitting = [width for width in widths if requests * width <= sizes[0]]
         assert graph_widths(ours, widths, requests) == fitting

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 from echodraft.drafting.memory_file import MemoryFile, write_memory_file
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.vllm import speculator
-from echodraft.plugin.vllm.backends import Shape
+from echodraft.policy.shape import Shape
 from tests.rigs.vllm_worker import ONE_RANK, SLOTS, Worker, make_config
 
 CYCLE = list(range(100, 117)) * 120
@@ -96,7 +96,7 @@ def test_a_backend_that_takes_one_width_gets_one_without_graphs_too(monkeypatch,
     add_copy(worker)
     assert [9, 9, 9] in worker.run(20)
     assert {len(set(shape)) for shape in worker.shapes} == {1}
-    assert worker.speculator.draft_lengths([*worker.futures], decodes_only=False) == [8, 8, 8]
+    assert worker.speculator.lengths.plan([*worker.futures], decodes_only=False) == [8, 8, 8]
 
 
 @pytest.mark.parametrize("way", ["exact", "lagged"])
@@ -105,7 +105,7 @@ def test_ranks_that_would_disagree_run_the_first_ranks_steps(monkeypatch, way):
         monkeypatch.setenv("ECHODRAFT_TOKEN_COST", cost)
         worker = Worker(monkeypatch, make_config(trim(way)))
         group = SimpleNamespace(rank_in_group=rank, broadcast_object=broadcast)
-        monkeypatch.setattr(speculator, "get_tp_group", lambda: group)
+        worker.speculator.lengths._group = group
         add_copy(worker)
         add_noise(worker)
         return worker.run(20), worker.states.draft_tokens.tolist()
@@ -156,7 +156,7 @@ def test_the_measured_cost_decides(monkeypatch, token_seconds, least_speedup):
     assert plain_steps * step_seconds(batch_size) / (worker.seconds - began) > least_speedup
 
 
-def test_drafting_is_rationed_while_nothing_pays_and_comes_back(monkeypatch):
+def test_drafting_backs_off_while_nothing_pays_and_comes_back(monkeypatch):
     config = make_config(trim("lagged"), graphs=True)
     worker = Worker(monkeypatch, config, step_seconds=lambda tokens: 1 + 0.1 * tokens)
     worker.drafting_seconds = 0.05

@@ -1,18 +1,10 @@
-"""Step shapes, and the rules for backends whose shape depends on how they were set up."""
+"""The rules for backends whose shape depends on how they were set up."""
 
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from echodraft.plugin.hooks import StartupError
-
-
-class Shape(IntEnum):
-    """The widths that a step's decode requests may have. Each shape includes those before it."""
-
-    FIXED = 0  # the full draft length, as under stock speculation
-    UNIFORM = 1  # one width a step
-    RAGGED = 2  # also a width for each request, in steps that replay no full graph
+from echodraft.policy.shape import Shape
 
 
 class Support(NamedTuple):

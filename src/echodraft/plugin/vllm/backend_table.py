@@ -8,7 +8,6 @@ from echodraft.plugin.vllm.backend_rules import (
     ANY_WIDTHS,
     ONE_WIDTH,
     Rule,
-    Shape,
     Support,
     flashinfer,
     mla,
@@ -16,6 +15,7 @@ from echodraft.plugin.vllm.backend_rules import (
     sparse_indexer,
     verifies_as_prefill,
 )
+from echodraft.policy.shape import Shape
 
 _V1 = "vllm.v1.attention.backends"
 _LAYERS = "vllm.model_executor.layers"

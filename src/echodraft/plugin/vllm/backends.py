@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from echodraft.plugin.vllm.backend_rules import Shape, Support, qualified_name
+from echodraft.plugin.vllm.backend_rules import Support, qualified_name
 from echodraft.plugin.vllm.backend_table import BUILDERS, COMPOSITE, MODEL_STATES, WRAPPERS
+from echodraft.policy.shape import Shape
 
-__all__ = ["BUILDERS", "Shape", "Support", "supported_shape"]
+__all__ = ["BUILDERS", "Support", "supported_shape"]
 
 
 def supported_shape(runner: Any) -> Support:

@@ -114,7 +114,7 @@ TRIM_HOOKS = (
     Hook(
         target=f"{_RUNNER}.execute_model",
         replacement=f"{_OURS}.runner:execute_model",
-        reason="the async scheduler books the full length before a draft exists",
+        reason="the async scheduler schedules the full length before a draft exists",
         flag="ECHODRAFT_TRIM",
         retired_by="letting a speculator set each step's draft lengths",
     ),

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from echodraft.plugin.vllm.backends import Shape, supported_shape
+from echodraft.plugin.vllm.backends import supported_shape
 from echodraft.plugin.vllm.speculator import EchodraftSpeculator
 from echodraft.plugin.vllm.trimming import Trimming
+from echodraft.policy.shape import Shape
 
 
 def _trimming(runner: Any) -> Trimming | None:
@@ -48,10 +49,10 @@ def count_drafted_and_verified(original: Callable[..., Any], runner: Any, batch:
 
 
 def take_draft_token_ids(original: Callable[..., Any], runner: Any) -> Any:
-    """Around `take_draft_token_ids`: a sync scheduler books only what will be verified."""
+    """Around `take_draft_token_ids`: a sync scheduler schedules only what will be verified."""
     drafts = original(runner)
     if _trimming(runner) is Trimming.SCHEDULER and drafts is not None and drafts.req_ids:
-        lengths = runner.speculator.draft_lengths(drafts.req_ids, decodes_only=True)
+        lengths = runner.speculator.lengths.plan(drafts.req_ids, decodes_only=True)
         for token_ids, length in zip(drafts.draft_token_ids, lengths, strict=True):
             del token_ids[length:]
     return drafts
@@ -60,7 +61,7 @@ def take_draft_token_ids(original: Callable[..., Any], runner: Any) -> Any:
 def execute_model(
     original: Callable[..., Any], runner: Any, scheduler_output: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Around `execute_model`: drop draft rows, which the scheduler then books as rejected."""
+    """Around `execute_model`: drop draft rows, which the scheduler then counts as rejected."""
     trimming = _trimming(runner)
     # The warm-up must run the shapes that it asks for, or their kernels would compile in service.
     trims = trimming and trimming.is_ours and not runner.speculator.warming_up
@@ -68,7 +69,8 @@ def execute_model(
         if trimming is Trimming.SCHEDULER:
             # The scheduler pads a request that joins with one token to go to the full length.
             joining = [request.req_id for request in scheduler_output.scheduled_new_reqs]
-            lengths = dict.fromkeys(joining, runner.speculator.last_length()) if joining else {}
+            length = runner.speculator.lengths.last_length() if joining else 0
+            lengths = dict.fromkeys(joining, length)
         else:
             lengths = _plan(runner.speculator, scheduler_output)
         scheduler_output = _cut(scheduler_output, lengths)
@@ -77,7 +79,7 @@ def execute_model(
 
 def _plan(speculator: EchodraftSpeculator, scheduled: Any) -> dict[str, int]:
     drafts, tokens = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
-    lengths = speculator.draft_lengths([*drafts], decodes_only=len(drafts) == len(tokens))
+    lengths = speculator.lengths.plan([*drafts], decodes_only=len(drafts) == len(tokens))
     if speculator.support.shape is Shape.UNIFORM:
         # The token budget or the context limit may have left a request a shorter draft, or none.
         new = {request.req_id for request in scheduled.scheduled_new_reqs}

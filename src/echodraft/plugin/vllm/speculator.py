@@ -1,13 +1,10 @@
 """The speculator of Model Runner V2."""
 
 import logging
-import math
 import re
-import time
 import weakref
-from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,27 +17,28 @@ from echodraft.drafting.config import MAX_VOCAB_SIZE, DraftConfig
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import describe_memory, shared_preload
-from echodraft.plugin.vllm.backends import Shape, Support
+from echodraft.plugin.vllm.backends import Support
 from echodraft.plugin.vllm.config import tokenizer_of
 from echodraft.plugin.vllm.draft_length import describe_capacity
-from echodraft.plugin.vllm.feed import Feed, Step
-from echodraft.plugin.vllm.graphs import add_narrow_graphs, graph_widths
+from echodraft.plugin.vllm.graphs import add_narrow_graphs
 from echodraft.plugin.vllm.hooks import RUNNER_HOOKS, SAMPLING_HOOKS, TRIM_HOOKS, install_once
-from echodraft.plugin.vllm.planner import Planner
+from echodraft.plugin.vllm.lengths import DraftLengths
+from echodraft.plugin.vllm.readback import Readback
 from echodraft.plugin.vllm.sampling import LOSSLESS_METHODS
 from echodraft.plugin.vllm.scope import scope_of
 from echodraft.plugin.vllm.sources import HostSource, Proposal, TritonSource
 from echodraft.plugin.vllm.trimming import Trimming, choose_trimming
+from echodraft.policy.forecast import Forecast, LatestDrafts
+from echodraft.policy.planner import Planner
+from echodraft.policy.shape import Shape
+from echodraft.policy.widths import verify_widths
 
 logger = logging.getLogger("vllm.echodraft")  # under vLLM's, for its handler and level
 
 # Where something else decides what is verified, the drafter skips only the hopeless tokens.
 _UNTRIMMED_COST = 0.01
-_LOG_SECONDS = 30
 _WARM_UP_ID = re.compile(r"_\w*warmup")
 _SHAPES = {Shape.UNIFORM: "one width a step", Shape.RAGGED: "a length for each request"}
-
-_T = TypeVar("_T")
 
 
 def choose_backend(asked: str | None, device_type: str) -> str:
@@ -56,13 +54,15 @@ class EchodraftSpeculator(BaseSpeculator):
     no choice of lengths can change the output.
 
     Attributes:
-        num_valid_draft_tokens: [slots], on the device: the length of each request's last draft.
+        num_valid_draft_tokens: [max_num_reqs], on the device: each request's last draft length.
         draft_token_confidence_probs: [requests, K], for vLLM's adaptive verification.
         warming_up: Whether every request so far was one of vLLM's own.
         support: The shape that the attention backends allow, once the KV cache exists.
+        lengths: Sets each step's draft lengths, from then on.
     """
 
     support: Support
+    lengths: DraftLengths
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         flags = read_flags()
@@ -98,14 +98,12 @@ class EchodraftSpeculator(BaseSpeculator):
         self._no_drafts = torch.zeros(self._shape, dtype=torch.int64, device=device)
         # At most this many of each request's tokens are news to the drafter.
         self._unread = np.zeros(self._shape[0], np.int64)
-        self._steps = 0
-        self._next_log = 0.0 if flags.token_cost is None else math.inf
         self.warming_up = True
         self._saw_warm_up = False  # since the last reset
         self._has_graphs = False
-        self._in_flight = vllm_config.max_concurrent_batches - 1
-        self._feed = Feed(self._shape, self._in_flight, device, PIN_MEMORY)
-        self.planner = self._make_planner()
+        self._widths = verify_widths(self._depth + 1)
+        max_in_flight = vllm_config.max_concurrent_batches - 1
+        self._readback = Readback(self._shape, max_in_flight, device, PIN_MEMORY)
         self._description = [
             f"up to {self._depth} draft tokens on the {backend} backend, token cost "
             f"{'measured' if flags.token_cost is None else flags.token_cost}, "
@@ -123,18 +121,19 @@ class EchodraftSpeculator(BaseSpeculator):
         if self.trimming.is_ours and support.shape is Shape.FIXED:
             self.trimming = Trimming.STOCK_SHAPE
         if self.trimming.is_ours:
-            add_narrow_graphs(graph_manager, self.planner.widths)
+            add_narrow_graphs(graph_manager, self._widths)
         # vLLM frees the graphs that it captured to measure their memory by dropping the manager.
         self._graph_manager = weakref.proxy(graph_manager)
+        self._plan_afresh()
 
     def log_start(self) -> None:
-        way = self.trimming.value
+        mode = self.trimming.value
         if self.trimming.is_ours:
-            way += f", {_SHAPES[self.support.shape]}"
+            mode += f", {_SHAPES[self.support.shape]}"
         if self.trimming.is_ours or self.trimming is Trimming.STOCK_SHAPE:
-            way += f" ({self.support.reason})"
+            mode += f" ({self.support.reason})"
         seeds = [] if self.honours_seeds else ["a seeded text depends on the drafts"]
-        logger.info("echodraft: %s", "; ".join([*self._description, way, *seeds]))
+        logger.info("echodraft: %s", "; ".join([*self._description, mode, *seeds]))
 
     def capture(self) -> None:
         """The drafter has no graph of its own."""
@@ -149,7 +148,7 @@ class EchodraftSpeculator(BaseSpeculator):
         self._source.open(req_index, new_req_data.prefill_token_ids, scope_of(new_req_data))
         self.num_valid_draft_tokens[req_index].zero_()
         self._unread[req_index] = 0
-        self.planner.forget(req_index)
+        self.lengths.add_request(req_index)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         # Some of the warm-up comes after vLLM's own call to `reset_state`. To leave that part to
@@ -163,8 +162,8 @@ class EchodraftSpeculator(BaseSpeculator):
             return
         self._saw_warm_up = False
         self._source.clear_memory()
-        self.planner.take_in(self._feed.receive(leave=0))
-        self.planner = self._make_planner()
+        self._readback.discard()
+        self._plan_afresh()
 
     @torch.inference_mode()
     def propose(
@@ -190,50 +189,15 @@ class EchodraftSpeculator(BaseSpeculator):
         if not self.trimming.is_ours:
             return self._draft(batch, num_sampled, _UNTRIMMED_COST, limit).tokens
 
-        cost = self._on_first_rank(self._begin_drafting, batch)
+        cost = self.lengths.begin_drafting(batch)
         proposal = None if cost is None else self._draft(batch, num_sampled, cost, limit)
-        if get_tp_group().rank_in_group == 0:
-            widths = batch.num_scheduled_tokens
-            uniform = not batch.has_prefill and widths.min() == widths.max()
-            self._steps += 1
-            step = Step(self._steps, batch.req_ids, int(widths[0]) if uniform else None)
-            self._feed.send(step, proposal and proposal.probabilities)
+        self.lengths.end_step(batch, proposal and proposal.probabilities)
+        if self._flags.token_cost is None and not self.warming_up:
+            self.lengths.log_token_cost(size)
         if proposal is None:
             self.num_valid_draft_tokens.index_fill_(0, batch.idx_mapping, 0)
             return self._no_drafts[:size].zero_()  # vLLM may have written -1 into it
         return proposal.tokens
-
-    def draft_lengths(self, request_ids: Sequence[str], decodes_only: bool) -> list[int]:
-        """How many draft tokens each request should verify next."""
-        return self._on_first_rank(self._plan, request_ids, decodes_only)
-
-    def last_length(self) -> int:
-        """The longest draft of the last step that was planned."""
-        return self._on_first_rank(lambda: self.planner.width - 1)
-
-    def _on_first_rank(self, decide: Callable[..., _T], *arguments: Any) -> _T:
-        """Ranks that ran different shapes would hang in a collective, so only one decides."""
-        group = get_tp_group()
-        decision = decide(*arguments) if group.rank_in_group == 0 else None
-        return group.broadcast_object(decision, src=0)
-
-    def _plan(self, request_ids: Sequence[str], decodes_only: bool) -> list[int]:
-        leave = self._in_flight if self.trimming is Trimming.LAGGED else 0
-        self.planner.take_in(self._feed.receive(leave))
-        widths = None
-        if decodes_only:
-            widths = graph_widths(self._graph_manager, self.planner.widths, len(request_ids))
-        return self.planner.plan(request_ids, widths, self.support.shape is Shape.RAGGED).tolist()
-
-    def _begin_drafting(self, batch: Any) -> float | None:
-        """The token cost to draft at, or `None` to skip drafting in this step."""
-        self.planner.take_in(self._feed.receive(leave=self._in_flight))
-        self._log_token_cost(batch.num_reqs)
-        if self.planner.rests(batch.num_reqs, decodes_only=not batch.has_prefill):
-            return None
-        self._feed.begin_drafting()
-        one_width = self._has_graphs or self.support.shape is Shape.UNIFORM
-        return self.planner.drafting_cost(batch.num_reqs, one_width)
 
     def _draft(self, batch: Any, num_sampled: torch.Tensor, cost: float, limit: int) -> Proposal:
         most_new = int(self._unread[batch.idx_mapping_np].max())
@@ -245,14 +209,15 @@ class EchodraftSpeculator(BaseSpeculator):
         self.draft_token_confidence_probs = proposal.confidences
         return proposal
 
-    def _log_token_cost(self, batch_size: int) -> None:
-        if self.warming_up or time.monotonic() < self._next_log:
-            return
-        self._next_log = time.monotonic() + _LOG_SECONDS
-        cost = self.planner.token_cost(batch_size)
-        logger.info("echodraft: token cost %.3f at batch size %d", cost, batch_size)
-
-    def _make_planner(self) -> Planner:
+    def _plan_afresh(self) -> None:
         lagged = self.trimming is Trimming.LAGGED
-        slots = self._req_states.req_id_to_index
-        return Planner(slots, self._shape, self._flags.token_cost, lagged)
+        shape, cost = self.support.shape, self._flags.token_cost
+        self.lengths = DraftLengths(
+            Planner(self._widths, shape, cost, graphs=self._has_graphs, lagged=lagged),
+            (Forecast if lagged else LatestDrafts)(*self._shape),
+            self._readback,
+            self._readback.max_in_flight if lagged else 0,
+            self._req_states.req_id_to_index,
+            self._graph_manager,
+            get_tp_group(),
+        )

@@ -9,7 +9,7 @@ _VALUES = ("auto", "exact", "lagged")
 
 
 class Trimming(Enum):
-    """The ways, each with its words for the log."""
+    """The modes, each with its words for the log."""
 
     SCHEDULER = "the scheduler gets each draft's length"
     EXACT = "the worker waits for each draft and trims it"
@@ -52,6 +52,6 @@ def choose_trimming(vllm_config: Any, trim: bool, waiting_is_free: bool) -> Trim
         return Trimming.UNSUPPORTED
     if not vllm_config.scheduler_config.async_scheduling:
         return Trimming.SCHEDULER
-    way = read_async_trim(spec.speculator_options)
-    exact = waiting_is_free if way == "auto" else way == "exact"
+    mode = read_async_trim(spec.speculator_options)
+    exact = waiting_is_free if mode == "auto" else mode == "exact"
     return Trimming.EXACT if exact else Trimming.LAGGED

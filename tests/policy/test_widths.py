@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from echodraft.drafting.cost import StepCosts, Timing
-from echodraft.drafting.width import WidthPolicy, width_ladder
+from echodraft.policy.costs import StepCosts, Timing
+from echodraft.policy.widths import WidthPolicy, verify_widths
 
 WIDTHS = (1, 2, 5, 12)
 GPU = {1: 1, 2: 1, 5: 1.02, 12: 1.1}
@@ -22,33 +22,34 @@ class Engine:
         self.policy, self.step = WidthPolicy(WIDTHS, None), 0
         self.random = np.random.default_rng(0)
 
-    def run(self, device, chances, steps, batch_size=4, drafting=0.0):
+    def run(self, device, probabilities, steps, batch_size=4, drafting=0.0):
         """The widths chosen, and the speed-up."""
         widths, tokens, time = [], 0.0, 0.0
         for _ in range(steps):
-            rests = self.policy.rests(batch_size)
-            width = 1 if rests else self.policy.choose(np.tile(chances, (batch_size, 1)))
+            if skips := self.policy.is_backing_off(batch_size):
+                self.policy.skip_drafting(batch_size)
+            width = 1 if skips else self.policy.choose(np.tile(probabilities, (batch_size, 1)))
             self.step += 1
-            cost = device[width] + (0 if rests else drafting)
+            cost = device[width] + (0 if skips else drafting)
             pace = 0.01 * (1 + self.step / 500) * self.random.normal(1, 0.02)
             seconds = cost * pace * (10 if self.random.random() < 0.02 else 1)
-            timing = Timing(self.step, batch_size, width, seconds)
-            self.policy.observe(timing, None if rests else drafting * pace)
+            drafting_seconds = None if skips else drafting * pace
+            self.policy.observe(Timing(self.step, batch_size, width, seconds, drafting_seconds))
             widths.append(width)
-            tokens += 1 + chances[: width - 1].sum()
+            tokens += 1 + probabilities[: width - 1].sum()
             time += cost
         return widths, tokens / time
 
 
 @pytest.mark.parametrize(
-    ("widest", "ladder"), [(2, (1, 2)), (4, (1, 2, 3, 4)), (12, WIDTHS), (32, (1, 3, 10, 32))]
+    ("widest", "widths"), [(2, (1, 2)), (4, (1, 2, 3, 4)), (12, WIDTHS), (32, (1, 3, 10, 32))]
 )
-def test_the_ladder_is_short_and_has_both_ends(widest, ladder):
-    assert width_ladder(widest) == ladder
+def test_the_widths_are_few_and_have_both_ends(widest, widths):
+    assert verify_widths(widest) == widths
 
 
 @pytest.mark.parametrize(
-    ("cost", "chances", "width"),
+    ("cost", "probabilities", "width"),
     [
         (0, PROSE, 12),
         (0, NOTHING, 1),
@@ -58,8 +59,8 @@ def test_the_ladder_is_short_and_has_both_ends(widest, ladder):
         (1, COPY, 1),
     ],
 )
-def test_a_fixed_cost(cost, chances, width):
-    assert WidthPolicy(WIDTHS, cost).choose(chances[None]) == width
+def test_a_fixed_cost(cost, probabilities, width):
+    assert WidthPolicy(WIDTHS, cost).choose(probabilities[None]) == width
 
 
 def test_one_good_draft_does_not_widen_a_large_batch():
@@ -69,10 +70,10 @@ def test_one_good_draft_does_not_widen_a_large_batch():
 
 
 @pytest.mark.parametrize("device", [GPU, CPU, SATURATED], ids=["gpu", "cpu", "saturated"])
-@pytest.mark.parametrize("chances", [COPY, PROSE, NOTHING], ids=["copy", "prose", "nothing"])
-def test_it_comes_close_to_the_best_width_on_any_device(device, chances):
-    best = max((1 + chances[: width - 1].sum()) / device[width] for width in WIDTHS)
-    assert Engine().run(device, chances, 3000)[1] > 0.97 * best
+@pytest.mark.parametrize("probabilities", [COPY, PROSE, NOTHING], ids=["copy", "prose", "nothing"])
+def test_it_comes_close_to_the_best_width_on_any_device(device, probabilities):
+    best = max((1 + probabilities[: width - 1].sum()) / device[width] for width in WIDTHS)
+    assert Engine().run(device, probabilities, 3000)[1] > 0.97 * best
 
 
 def test_drafts_come_back_when_the_device_frees_up():
@@ -90,7 +91,7 @@ def test_each_batch_size_has_its_own_costs():
     assert np.median(large) == 1
 
 
-def test_drafting_is_rationed_while_it_does_not_pay_and_resumes_when_it_does():
+def test_drafting_backs_off_while_it_does_not_pay_and_resumes_when_it_does():
     engine = Engine()
     assert engine.run(SATURATED, NOTHING, 3000, drafting=0.1)[1] > 0.98
     assert 12 in engine.run(CPU, COPY, 3000, drafting=0.1)[0]

@@ -1,6 +1,6 @@
 """`make demo`: `echodraft ab` on a real engine and a small model, on this machine's CPU.
 
-python -m examples.demo sglang | sglang-npu | vllm
+python -m tests.rigs.demo sglang | sglang-npu | vllm
 """
 
 import shlex

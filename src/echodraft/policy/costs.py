@@ -22,6 +22,7 @@ class Timing(NamedTuple):
     batch_size: int
     width: int
     seconds: float
+    drafting_seconds: float | None = None  # the part of it that went to drafting, if it drafted
 
 
 def batch_bucket(batch_size: int) -> int:
@@ -72,7 +73,7 @@ class StepCosts:
             or min(timing.seconds, last.seconds) <= 0
         ):
             return
-        # The narrower step is the yardstick, so every cost traces back to width 1.
+        # The narrower step is the baseline, so every cost traces back to width 1.
         narrow, wide = sorted((last, timing), key=lambda step: step.width)
         known, learned = self._widths.index(narrow.width), self._widths.index(wide.width)
         sample = bucket.costs[known] * wide.seconds / narrow.seconds

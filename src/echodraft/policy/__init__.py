@@ -1,0 +1,1 @@
+"""How many draft tokens to verify. Nothing here touches an engine, a device or a clock."""
