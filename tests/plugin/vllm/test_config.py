@@ -95,9 +95,22 @@ def test_the_default_length_leaves_every_request_room(
     assert bool(describe_capacity(config)) == (requests == tokens)
 
 
-def test_lora_starts_with_an_a100s_budget():
-    config = make_config(max_num_seqs=256, max_num_batched_tokens=2048, enable_lora=True)
-    assert config.num_speculative_tokens == 7
+@pytest.mark.parametrize(
+    ("speculative", "length"),
+    [
+        ({}, 7),
+        ({"rejection_sample_method": "block"}, 7),
+        ({"num_speculative_tokens_per_batch_size": [[1, 8, 5], [9, 256, 2]]}, 5),
+    ],
+)
+def test_lora_starts_with_an_a100s_budget(speculative, length):
+    sizes = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
+    assert make_config(speculative, enable_lora=True, **sizes).num_speculative_tokens == length
+
+
+def test_the_default_length_fits_the_graph_sizes_that_were_given():
+    compilation = {"mode": 0, "cudagraph_capture_sizes": [1, 2, 4]}
+    assert make_config(compilation_config=compilation).num_speculative_tokens == 3
 
 
 def test_a_given_length_is_kept_and_its_cost_is_told():

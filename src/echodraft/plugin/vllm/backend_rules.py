@@ -36,7 +36,12 @@ def qualified_name(cls: type) -> str:
 
 def flashinfer(builder: Any) -> Support:
     """XQA takes ragged rows, and trtllm-gen does only under adaptive verification."""
-    return ANY_WIDTHS if builder.use_xqa or builder.use_trtllm_gen_varlen_decode else ONE_WIDTH
+    if builder.use_xqa or builder.use_trtllm_gen_varlen_decode:
+        return ANY_WIDTHS
+    if builder.use_trtllm_decode_attention:
+        return ONE_WIDTH
+    waits = "and under any speculation waits for the device in each step"
+    return Support(Shape.UNIFORM, f"{ONE_WIDTH.reason}, {waits}")
 
 
 def sparse_indexer(builder: Any) -> Support:

@@ -21,6 +21,9 @@ from echodraft.plugin.vllm.hooks import (
 from echodraft.plugin.vllm.trimming import read_async_trim
 from echodraft.tokenizer import TokenizerSource
 
+# Values of `rejection_sample_method`. The others are there to depart from the model's output.
+LOSSLESS_METHODS = ("standard", "block")
+
 
 def tokenizer_of(model_config: Any) -> TokenizerSource:
     return TokenizerSource(
@@ -30,7 +33,7 @@ def tokenizer_of(model_config: Any) -> TokenizerSource:
 
 def _fill_defaults(spec: Any) -> None:
     if spec.num_speculative_tokens is None:
-        if spec.uses_dynamic_speculative_decoding() or spec.rejection_sample_method != "standard":
+        if spec.rejection_sample_method not in LOSSLESS_METHODS:
             # Their own options are given by draft position, and are checked against the length now.
             spec.num_speculative_tokens = DraftConfig.max_draft_tokens
         else:

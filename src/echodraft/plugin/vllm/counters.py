@@ -38,7 +38,7 @@ def update_from_output(
     unsent: Counter[int] = Counter()
     for output in (each for client in outputs.values() for each in client.outputs):
         if output.request_id in cut:
-            before, after = cut[output.request_id], len(output.new_token_ids)
+            before, after = cut.pop(output.request_id), len(output.new_token_ids)
             unsent.update(_unsent_positions(before, after))
             if (own := output.spec_decode_metrics) is not None:
                 own.histogram[before - 1] -= 1

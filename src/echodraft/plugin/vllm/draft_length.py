@@ -1,6 +1,6 @@
 """Fit the default draft length to the model and to the scheduler's token budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from echodraft.drafting.config import DraftConfig
@@ -20,14 +20,26 @@ def set_default(original: Callable[..., None], vllm_config: Any) -> None:
     """Around `VllmConfig.__post_init__`, which derives much from the length."""
     spec = vllm_config.speculative_config
     if spec is not None and vars(spec).pop("awaits_default_length", False):
-        # The async scheduler counts a full draft for every request, whatever is verified.
-        scheduler = vllm_config.scheduler_config
-        fits = _token_budget(scheduler) // _max_requests(scheduler) - 1
-        longest = DraftConfig.max_draft_tokens
-        if _keeps_a_state_for_each_token(vllm_config):
-            longest = _RECURRENT_DRAFT_TOKENS
-        spec.num_speculative_tokens = max(min(longest, fits), 1)
+        spec.num_speculative_tokens = max(min(_limits(vllm_config)), 1)
     original(vllm_config)
+
+
+def _limits(vllm_config: Any) -> Iterator[int]:
+    yield DraftConfig.max_draft_tokens
+    if schedule := vllm_config.speculative_config.num_speculative_tokens_per_batch_size:
+        yield max(length for *_, length in schedule)
+        return
+    # The async scheduler counts a full draft for every request, whatever is verified.
+    scheduler = vllm_config.scheduler_config
+    yield _token_budget(scheduler) // _max_requests(scheduler) - 1
+    if _keeps_a_state_for_each_token(vllm_config):
+        yield _RECURRENT_DRAFT_TOKENS
+    # If no graph could hold one request's draft, vLLM would capture none for decoding.
+    compilation = vllm_config.compilation_config
+    if sizes := compilation.cudagraph_capture_sizes:
+        yield max(sizes) - 1
+    if largest := compilation.max_cudagraph_capture_size:
+        yield largest - 1
 
 
 def describe_capacity(vllm_config: Any) -> list[str]:

@@ -39,10 +39,18 @@ ENGINE_HOOKS = (
     ),
     Hook(
         target="vllm.v1.core.sched.scheduler.Scheduler._update_after_schedule",
-        replacement=f"{_OURS}.batch:unpad_first_tokens",
-        reason="a prompt of one token is padded with drafts, which corrupt a recurrent state",
+        replacement=f"{_OURS}.scheduling:update_after_schedule",
+        reason="a prompt of one token is padded with drafts, which corrupt a recurrent state, "
+        "and drafts that will not be verified take the prefills' token budget",
         flag="ECHODRAFT",
-        retired_by="padding only a request that has computed tokens",
+        retired_by="padding only a request with computed tokens, and budgeting by verified ones",
+    ),
+    Hook(
+        target="vllm.v1.engine.core.EngineCore._initialize_effective_attention_block_size",
+        replacement=f"{_OURS}.scheduling:ask_whether_workers_trim",
+        reason="the scheduler does not know whether the backends take shorter drafts",
+        flag="ECHODRAFT",
+        retired_by="letting a speculator set each step's draft lengths",
     ),
     *(
         Hook(
@@ -78,7 +86,7 @@ ENGINE_HOOKS = (
 WORKER_HOOKS = (
     Hook(
         target=f"{RUNNER_MODULE}.sort_batch_req_ids",
-        replacement=f"{_OURS}.batch:sort_batch_req_ids",
+        replacement=f"{_OURS}.scheduling:sort_batch_req_ids",
         reason="a prefill chunk of the full width is put ahead of the decodes that have no draft",
         flag="ECHODRAFT",
         retired_by="ordering the requests that have no draft by their tokens alone",

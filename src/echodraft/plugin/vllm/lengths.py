@@ -68,6 +68,7 @@ class DraftLengths:
     def end_step(self, batch: Any, probabilities: torch.Tensor | None) -> None:
         """`probabilities` are the drafter's, [requests, K] on the device, if it drafted."""
         if self._group.rank_in_group == 0:
+            self._take_in_results(self._readback.max_in_flight)  # frees a buffer, if none is
             widths = batch.num_scheduled_tokens
             uniform = not batch.has_prefill and widths.min() == widths.max()
             self._steps += 1

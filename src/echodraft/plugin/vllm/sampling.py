@@ -11,9 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-# The others, "synthetic" and "fly", are asked for in order to depart from the model's output.
-LOSSLESS_METHODS = ("standard", "block")
-
 
 def accept_chains(
     draws: torch.Tensor, inputs: torch.Tensor, cu_num_logits: torch.Tensor, width: int

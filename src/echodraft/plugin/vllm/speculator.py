@@ -18,13 +18,12 @@ from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import describe_memory, shared_preload
 from echodraft.plugin.vllm.backends import Support
-from echodraft.plugin.vllm.config import tokenizer_of
+from echodraft.plugin.vllm.config import LOSSLESS_METHODS, tokenizer_of
 from echodraft.plugin.vllm.draft_length import describe_capacity
 from echodraft.plugin.vllm.graphs import add_narrow_graphs
 from echodraft.plugin.vllm.hooks import RUNNER_HOOKS, SAMPLING_HOOKS, TRIM_HOOKS, install_once
 from echodraft.plugin.vllm.lengths import DraftLengths
 from echodraft.plugin.vllm.readback import Readback
-from echodraft.plugin.vllm.sampling import LOSSLESS_METHODS
 from echodraft.plugin.vllm.scope import scope_of
 from echodraft.plugin.vllm.sources import HostSource, Proposal, TritonSource
 from echodraft.plugin.vllm.trimming import Trimming, choose_trimming
@@ -189,7 +188,7 @@ class EchodraftSpeculator(BaseSpeculator):
         if not self.trimming.is_ours:
             return self._draft(batch, num_sampled, _UNTRIMMED_COST, limit).tokens
 
-        cost = self.lengths.begin_drafting(batch)
+        cost = self.lengths.begin_drafting(batch) if limit else None
         proposal = None if cost is None else self._draft(batch, num_sampled, cost, limit)
         self.lengths.end_step(batch, proposal and proposal.probabilities)
         if self._flags.token_cost is None and not self.warming_up:
