@@ -27,6 +27,8 @@ SMALL = (
 )
 # An accelerator's default, less the piecewise graphs of its prefills, which need a compiler.
 GRAPHS = ("--no-enforce-eager", "--compilation-config.cudagraph_mode", "FULL_DECODE_ONLY")
+# The interpreter pays for each head of a Mamba layer.
+ONE_MAMBA_HEAD = {"mamba_expand": 1, "mamba_n_heads": 1, "mamba_d_head": 64}
 
 
 def speculate(method="echodraft", **settings):

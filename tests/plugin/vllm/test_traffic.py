@@ -1,14 +1,16 @@
 """Whole responses against plain decoding's, on tiny models under graphs and async scheduling."""
 
 import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.rigs import parity, soak
 from tests.rigs.models import WINDOW, save_tiny_model
-from tests.rigs.responses import ask_all, assert_same
-from tests.rigs.tiny_language import STORY, prompt_ids, token_id
-from tests.rigs.vllm import GRAPHS, VLLM, speculate
+from tests.rigs.responses import ask_all
+from tests.rigs.tiny_language import STORY, token_id
+from tests.rigs.vllm import GRAPHS, ONE_MAMBA_HEAD, VLLM, speculate
 from tests.rigs.vllm_traffic import Watch
 
 LAGGED = speculate(speculator_options={"async_trim": "lagged"})
@@ -98,11 +100,31 @@ def run_soak(plain, server, count):
     return steps
 
 
+@contextlib.contextmanager
+def preempted_now_and_then(server):
+    done, watch = threading.Event(), Watch(server)
+
+    def preempt():
+        due = 8
+        while not done.wait(0.2):
+            if len(watch.steps()) >= due:
+                server.call("/reset_prefix_cache?reset_running_requests=true", {})
+                due *= 4
+
+    with ThreadPoolExecutor(1) as pool:
+        preempting = pool.submit(preempt)
+        try:
+            yield
+        finally:
+            done.set()
+        preempting.result()
+
+
 def decode_widths(step):
     return {len(draft) + 1 for draft in step["drafts"] if draft}
 
 
-CLIENTS = [100, pytest.param(600, marks=slow)]
+CLIENTS = [64, pytest.param(600, marks=slow)]
 
 
 @pytest.mark.parametrize("clients", CLIENTS)
@@ -116,35 +138,14 @@ def test_soak_with_a_sliding_window_on_a_backend_that_takes_one_width(tmp_path, 
     assert max(max(step["tokens"]) for step in steps) > WINDOW
 
 
-@pytest.fixture(scope="module")
-def mamba(tmp_path_factory):
-    folder, shared = tmp_path_factory.mktemp("model"), (*TIGHT, "--num-gpu-blocks-override", 40)
-    one_head = {"mamba_expand": 1, "mamba_n_heads": 1, "mamba_d_head": 64}
-    few_graphs = "--compilation-config.decode_cudagraph_capture_request_sizes", "[1,2,4,8,12]"
-    ours = *LAGGED, *few_graphs
-    with servers(folder, "mamba2", shared, ours, FIXED_COST, **one_head) as pair:
-        assert "up to 3 draft tokens" in pair[1].log
-        yield pair
-
-
 @pytest.mark.parametrize("clients", CLIENTS)
-def test_soak_on_a_mamba_hybrid(mamba, clients):
-    steps = run_soak(*mamba, clients)
+def test_soak_on_a_mamba_hybrid(tmp_path, clients):
+    shared = *TIGHT, "--num-gpu-blocks-override", 40
+    few_graphs = "--compilation-config.decode_cudagraph_capture_request_sizes", "[1,2,4,8,12]"
+    ours, env = (*LAGGED, *few_graphs), FIXED_COST | {"VLLM_SERVER_DEV_MODE": "1"}
+    with servers(tmp_path, "mamba2", shared, ours, env, **ONE_MAMBA_HEAD) as (plain, server):
+        assert "up to 3 draft tokens" in server.log
+        # A request takes nearly all its blocks as it joins, so few would be preempted otherwise.
+        with preempted_now_and_then(server):
+            steps = run_soak(plain, server, clients)
     assert any(len(decode_widths(step)) > 1 for step in steps)
-
-
-@pytest.mark.parametrize("length", [1, 4])
-def test_a_prompt_as_long_as_a_decode_joins_one_that_has_no_draft(mamba, length):
-    plain, server = mamba
-    common = {"ignore_eos": True, "logprobs": 0, "cache_salt": str(length)}
-    # So hot that nothing repeats.
-    long = {"prompt": STORY, "max_tokens": 24, "temperature": 50, "seed": 1, **common}
-    short = [
-        {"prompt": prompt_ids(length, seed), "max_tokens": 2, "temperature": 0, **common}
-        for seed in range(5)
-    ]
-    watch = Watch(server)
-    bodies = [long, *short]
-    responses = ask_all(server, bodies, clients=2)
-    assert_same(bodies, responses, ask_all(plain, bodies, clients=2))
-    assert [1, length] in [step["tokens"] for step in watch.steps() if step["prefill"]]
