@@ -1,12 +1,14 @@
 """Our hooks on the real engine core and scheduler, stepped by hand in this process."""
 
 import contextlib
+import itertools
 
 import pytest
 from vllm import SamplingParams, TokensPrompt
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from echodraft.plugin.vllm.lengths import DraftLengths
 from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import prompt_ids
 from tests.rigs.vllm import ONE_MAMBA_HEAD
@@ -68,30 +70,26 @@ def test_drafts_give_way_to_a_prefill_where_the_backend_allows(
     assert scheduled[:3] == chunks
 
 
-def logprobs_at_the_end(engine):
-    totals = {}
-    while engine.has_unfinished_requests():
+def logprobs_at_the_end(engine, joining=()):
+    """Each of `joining` is added before a step of its own."""
+    totals, joining = {}, list(joining)
+    while joining or engine.has_unfinished_requests():
+        if joining:
+            add(engine, *joining.pop(0))
         totals |= {out.request_id: out.outputs[0].cumulative_logprob for out in engine.step()}
     return totals
 
 
-@pytest.mark.parametrize(
-    ("length", "token_cost"),
-    [(1, "0"), (4, "2")],
-    ids=["one token beside a draft", "the full width beside no draft"],
-)
+@pytest.mark.parametrize("length", [1, 4], ids=["one token", "the full width"])
 def test_a_prompt_that_looks_like_a_decode_leaves_recurrent_states_alone(
-    monkeypatch, tmp_path, length, token_cost
+    monkeypatch, tmp_path, length
 ):
-    monkeypatch.setenv("ECHODRAFT_TOKEN_COST", token_cost)
+    # So that a step with no draft follows one that accepted some.
+    lengths = itertools.cycle([3, 0])
+    monkeypatch.setattr(DraftLengths, "plan", lambda _, ids, **__: [next(lengths)] * len(ids))
+    requests = [("running", 40, 24), *((str(seed), length, 2, seed) for seed in range(6))]
     with started(save_tiny_model(tmp_path, "mamba2", **ONE_MAMBA_HEAD)) as engine:
-        add(engine, "running", 40, 24)
-        alone = logprobs_at_the_end(engine)
-        add(engine, "joining", length, 6)
-        alone |= logprobs_at_the_end(engine)
-
-        add(engine, "running", 40, 24)
-        for _ in range(3):
-            engine.step()
-        add(engine, "joining", length, 6)
-        assert logprobs_at_the_end(engine) == pytest.approx(alone, abs=1e-4)
+        alone = {}
+        for request in requests:
+            alone |= logprobs_at_the_end(engine, [request])
+        assert logprobs_at_the_end(engine, requests) == pytest.approx(alone, abs=1e-4)
