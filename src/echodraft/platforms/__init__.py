@@ -20,8 +20,8 @@ class Platform:
     min_page_size: int = 1
 
 
-# The vendor's verify attention is causal, and its `cache_loc_update` has room for 16 slots a
-# request. Its attention kernel refuses pages of 1, and pages of 16 to 64 corrupt the output.
+# The vendor's verify attention is causal, and takes 16 query tokens a request. It refuses pages
+# of 1, and pages of 16 to 64 corrupt the output.
 ASCEND = Platform(name="Ascend", trees=False, max_width=16, min_page_size=128)
 
 
