@@ -30,8 +30,8 @@ class VllmSuffixCut(VllmSuffix):
         length, tokens = self.match(self.history(request_id))
         band = np.searchsorted([1, 2, 3, 4, 5, 6, 10, 20], length)
         counts = self.counts[int(self.from_corpus), band]
-        chances = np.cumprod((counts[:, 0] + 1) / (counts[:, 1] + 2))
-        tokens = tokens[: int((chances >= self.cutoff).sum())]
+        probabilities = np.cumprod((counts[:, 0] + 1) / (counts[:, 1] + 2))
+        tokens = tokens[: int((probabilities >= self.cutoff).sum())]
         self.pending = (counts, len(tokens))
         return chain(tokens)
 

@@ -12,8 +12,7 @@ import torch
 from benchmarks.gpu_check import vllm_drafters
 from benchmarks.gpu_check.texts import make_text
 from echodraft import DraftConfig
-from echodraft.drafting.device.launcher import Launcher
-from echodraft.drafting.host.backend import HostBackend
+from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_backend, make_device_backend
 from echodraft.drafting.model import PROBABILITY_ONE
 
 NEW_TOKENS = 3  # committed by each request in each step
@@ -81,20 +80,20 @@ class Batch:
 
 def time_ours(config, batch):
     """Both backends, whose drafts must be the same in every step."""
-    launcher, host = Launcher(config, batch.tokens, batch.lengths), HostBackend(config)
-    slots, limits = range(batch.num_reqs), (config.token_cost, config.max_draft_tokens)
-    for slot in slots:
-        launcher.open(slot, batch.context, "")
-        host.start(slot, batch.text[slot, : batch.context], "")
+    device = make_device_backend("triton", config, TokenHistory(batch.tokens, batch.lengths))
+    host = make_backend("host", config)
+    req_indices, limits = range(batch.num_reqs), (config.token_cost, config.max_draft_tokens)
+    for req_index, backend in itertools.product(req_indices, (device, host)):
+        backend.start(req_index, batch.text[req_index, : batch.context], "")
+    requests = batch.idx_mapping, np.array(req_indices), batch.num_sampled
 
     def on_device(end):
-        launcher.settle(batch.idx_mapping, NEW_TOKENS)
-        return launcher.propose(batch.idx_mapping, batch.num_sampled, end, *limits)
+        return device.propose(DeviceBatch(*requests, NEW_TOKENS, end), *limits)
 
     def on_host(end):
-        for slot, committed in enumerate(batch.text[:, end - NEW_TOKENS : end].tolist()):
-            host.extend(slot, committed)
-        return host.propose(slots, *limits)
+        for req_index, committed in enumerate(batch.text[:, end - NEW_TOKENS : end].tolist()):
+            host.extend(req_index, committed)
+        return host.propose(req_indices, *limits)
 
     times, drafts = batch.time(on_device, lambda d: [field.tolist() for field in d[:3]])
     host_times, expected = batch.time(

@@ -2,8 +2,8 @@
 
 import random
 
-from echodraft.drafting import model as m
-from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_PARTS
+from echodraft.kernels.drafter import model as m
+from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_SPLITS
 
 
 def make_text(rng, length):
@@ -28,6 +28,6 @@ def hard_histories():
     yield "a period of a window", phrase[: m.WINDOW] * (length // m.WINDOW)
     yield "parts of a phrase", scattered + phrase
     yield "only far matches", scattered[:3000] + list(range(100, 100 + length)) + phrase[-5:]
-    yield "more blocks than programs", phrase + [99] * (SCAN_PARTS * SCAN_BLOCK + 9) + phrase[:9]
+    yield "more blocks than programs", phrase + [99] * (SCAN_SPLITS * SCAN_BLOCK + 9) + phrase[:9]
     for offset in (-1, 0, 1, 2):
         yield f"a block's edge {offset:+}", [1, 2, *[3] * (SCAN_BLOCK - 3 + offset), 1]

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodraft import Draft, DraftConfig, Drafter
-from echodraft.drafting.model import memory_rows
+from echodraft.drafting.model import memory_sets
 from tests.texts import draft_for, generate, phrases
 
 PLACEHOLDERS = [-1, -200, -(2**31), -(2**31) + 1, 1_000_000, 2**31 - 1, 2**40 + 7]
@@ -88,17 +88,17 @@ def test_a_higher_cost_keeps_a_prefix():
 
 
 def test_the_cut_off_rises_with_the_speed_up():
-    def least_chance(drafter):
+    def least_probability(drafter):
         prompts = (phrases(300, seed) for seed in range(60))
         return min(p for prompt in prompts for p in draft_for(drafter, prompt).probabilities)
 
     drafter = small(memory_mb=0)
-    assert 0.1 < least_chance(drafter) < 0.15
+    assert 0.1 < least_probability(drafter) < 0.15
     drafter.start("copy", [1, 2, 3] * 20)
     for _ in range(100):
         drafter.propose(["copy"])
         drafter.extend("copy", [1, 2, 3] * 3)
-    assert least_chance(drafter) > 0.4
+    assert least_probability(drafter) > 0.4
 
 
 @pytest.mark.parametrize("limit", [0, 3, 8])
@@ -131,12 +131,12 @@ def test_every_draft_is_well_formed(prompt, steps, shape, cost):
         assert len(set(zip(draft.parents, draft.tokens, strict=True))) == len(draft.tokens)
         assert draft.probabilities == sorted(draft.probabilities, reverse=True)
         left = dict(enumerate([1.0, *draft.probabilities], -1))
-        for index, (parent, chance) in enumerate(
+        for index, (parent, probability) in enumerate(
             zip(draft.parents, draft.probabilities, strict=True)
         ):
             assert parent == index - 1 if shape == "chain" else -1 <= parent < index
-            left[parent] -= chance
-            assert chance > 0
+            left[parent] -= probability
+            assert probability > 0
             assert left[parent] >= 0
 
 
@@ -249,7 +249,7 @@ def test_numpy_settings_do_not_overflow():
     assert draft_for(drafter, [4] * 50) == draft_for(
         small(max_draft_tokens=255, token_cost=0), [4] * 50
     )
-    assert memory_rows(DraftConfig(memory_mb=np.int32(4096)).memory_mb) == memory_rows(4096)
+    assert memory_sets(DraftConfig(memory_mb=np.int32(4096)).memory_mb) == memory_sets(4096)
 
 
 def test_bad_constructor_arguments_are_named():

@@ -71,7 +71,7 @@ def test_scopes_share_no_text_in_a_small_saturated_table():
             drafted += sum(token >= 10 for token in draft.tokens)
             drafter.extend(index, [random.integers(10), 1000 * (index + 1) + random.integers(30)])
             drafter.extend(index, [random.integers(10)])
-    assert drafter._backend.state.slots.all()
+    assert drafter._backend.state.memory.all()
     assert drafted > 1000  # each scope's own secrets are drafted for it
 
 
@@ -89,7 +89,7 @@ def test_the_order_within_a_step_does_not_matter(extend_order, propose_order, me
             for index in extends:
                 drafter.extend(index, texts[index][at : at + 1 + index])
         state = drafter._backend.state
-        return drafts, state.slots.tobytes(), state.overflow.tobytes(), state.learned.tobytes()
+        return drafts, state.memory.tobytes(), state.overflow.tobytes(), state.weights.tobytes()
 
     assert run(extend_order, propose_order) == run(range(6), range(6))
 
@@ -116,7 +116,7 @@ def test_counts_saturate():
     for _ in range(70_000):
         drafter.extend("r", [3])
         drafter.propose([])
-    assert drafter._backend.state.slots.min() == 0
+    assert drafter._backend.state.memory.min() == 0
     assert draft_for(drafter, [3]).tokens == [3] * 8
 
 

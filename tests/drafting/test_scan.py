@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodraft import DraftConfig
-from echodraft.drafting import model as m
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.corpus import Corpus
+from echodraft.kernels.drafter import model as m
 
 
 def plain_ranking(tokens):
@@ -20,15 +20,15 @@ def plain_ranking(tokens):
         similarity = (equal.sum() + equal[:8].sum()) * (size - end <= m.SIMILARITY_SPAN)
         if length:
             matches.append((length, similarity, end))
-    return [(size - end, length) for length, _, end in sorted(matches)[::-1][: m.RANKED_LANES]]
+    return [(size - end, length) for length, _, end in sorted(matches)[::-1][: m.RANKED_MATCHES]]
 
 
 def scanned_ranking(tokens):
     backend = HostBackend(DraftConfig(memory_mb=0))
     backend.start("r", tokens, "")
     backend.propose(["r"], 0, 1)
-    request = backend.state.requests[backend._slot("r")]
-    count = (int(request["lanes"]) % (1 << m.RANKED_LANES)).bit_count()
+    request = backend.state.requests[backend._req_index("r")]
+    count = (int(request["matches"]) % (1 << m.RANKED_MATCHES)).bit_count()
     return list(zip(request["distance"][:count], request["match_length"][:count], strict=True))
 
 

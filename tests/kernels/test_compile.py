@@ -8,7 +8,7 @@ import sys
 import pytest
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
-KERNELS = ["choose", "claim", "grow", "learn", "open", "scan", "sweep"]
+KERNELS = ["decay", "grow", "insert", "learn", "probe", "scan", "start"]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from benchmarks import graphs
 from benchmarks.gpu_check import __main__ as command
 from benchmarks.gpu_check import device, drafter_times, sections, step_times, vllm_drafters, worker
 from benchmarks.gpu_check.model import NORM_EPS, ROPE_THETA, Model, Shape, Step
-from echodraft.drafting.device.launcher import Launcher
+from echodraft.drafting.device.backend import TritonBackend
 from tests.rigs import recording
 
 SITE = Path(sysconfig.get_path("purelib"))
@@ -176,8 +176,7 @@ def test_a_case_that_fails_or_does_not_fit_leaves_the_others():
 
 @pytest.mark.skipif(os.environ["TRITON_INTERPRET"] == "0", reason="its tensors are on the CPU")
 def test_a_draft_that_differs_from_the_hosts_is_caught(monkeypatch):
-    monkeypatch.setattr(Launcher, "settle", lambda *_: None)
-    monkeypatch.setattr(Launcher, "propose", lambda self, *_: self.drafts)
+    monkeypatch.setattr(TritonBackend, "propose", lambda self, *_: self.drafts)
     [(outcome, entry)] = outcomes(drafter_times.plan(TOY)[1])
     assert outcome == "failed"
     assert "differ from the host backend's" in entry["error"]

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu_check.texts import hard_histories
-from echodraft.drafting import model as m
 from echodraft.drafting.preload import Preload
+from echodraft.kernels.drafter import model as m
 from examples.workloads import prompt
 from tests.rigs.twins import Twins
 
@@ -87,25 +87,25 @@ def test_long_history(history):
 
 
 def test_a_batch_that_fights_over_a_small_memory():
-    """Its commits take several rounds, and each takes the sweeps round more than once."""
+    """Its commits take several chunks, and each takes the clock hands round more than once."""
     rng = random.Random(1)
     twins = Twins(max_draft_tokens=2, memory_mb=0.002, token_cost=0.01)
-    batch = range(m.FEATURE_DECAY_TOKENS // m.ROUND_TOKENS + 2)
+    batch = range(m.FEATURE_DECAY_TOKENS // m.CHUNK_TOKENS + 2)
     for request_id in batch:
         twins.start(request_id, [1, 2, 1, 3, 1])
     for _ in range(2):
         twins.propose(batch[:4])
         for request_id in batch:
-            twins.extend(request_id, [rng.randrange(20) for _ in range(m.ROUND_TOKENS + 3)])
+            twins.extend(request_id, [rng.randrange(20) for _ in range(m.CHUNK_TOKENS + 3)])
     assert any(draft.tokens for draft in twins.propose(batch[:4]))
 
 
 def test_a_crowded_context_in_a_server_that_has_run_for_long():
     rng = random.Random(2)
     twins = Twins(max_draft_tokens=2, token_cost=0.01)
-    twins.set_clock("tokens", (1 << 40) - 150)
-    twins.set_clock("recent_steps", 2 * m.SPEEDUP_STEPS - 3)
-    twins.set_clock("recent_tokens", 5 * m.SPEEDUP_STEPS)
+    twins.set_counter("tokens", (1 << 40) - 150)
+    twins.set_counter("recent_steps", 2 * m.SPEEDUP_STEPS - 3)
+    twins.set_counter("recent_tokens", 5 * m.SPEEDUP_STEPS)
     twins.start(0, [])
     for _ in range(8):
         twins.extend(0, [token for _ in range(20) for token in (rng.randrange(1, 30), 0)])
@@ -114,7 +114,7 @@ def test_a_crowded_context_in_a_server_that_has_run_for_long():
 
 
 def test_preloaded_successors_mingle_with_a_scopes_own():
-    """Few distinct tokens, so that rows are full, and the two texts share some successors."""
+    """Few distinct tokens, so that sets are full, and the two texts share some successors."""
     source = random.Random(0)
     twins = Twins(Preload.of([([1], source.choices(range(12), k=400))], 400), max_draft_tokens=3)
     for scope in "ab":

@@ -5,37 +5,42 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from echodraft import DraftConfig, Drafter
-from echodraft.drafting.device import launcher as launcher_module
-from echodraft.drafting.device.launcher import Launcher
-from echodraft.drafting.model import PROBABILITY_ONE
+from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.device import backend as backend_module
 from echodraft.drafting.preload import Preload
+from echodraft.kernels.drafter.model import PROBABILITY_ONE
 from echodraft.kernels.drafter.state import SCAN_BLOCK
 
 CONFIG = DraftConfig(max_draft_tokens=3, memory_mb=0.01)
 
 
-def make_launcher(rows, length, room):
-    tokens = torch.arange(room, dtype=torch.int32).repeat(rows, 1) % 7
-    launcher = Launcher(CONFIG, tokens, torch.full((rows,), length, dtype=torch.int32))
-    for slot in range(rows):
-        launcher.open(slot, length - 2, "")
-    return launcher, torch.arange(rows), torch.ones(rows, dtype=torch.int32)
+def started(num_reqs, length, max_model_len):
+    """A backend whose requests have each gained two tokens, and their batch."""
+    tokens = torch.arange(max_model_len, dtype=torch.int32).repeat(num_reqs, 1) % 7
+    lengths = torch.full((num_reqs,), length, dtype=torch.int32)
+    backend = make_device_backend("triton", CONFIG, TokenHistory(tokens, lengths))
+    rows = torch.arange(num_reqs)
+    for req_index in range(num_reqs):
+        backend.start(req_index, tokens[req_index, : length - 2], "")
+    max_uncommitted = CONFIG.max_draft_tokens + 1
+    return backend, DeviceBatch(
+        rows, rows.numpy(), torch.ones_like(lengths), max_uncommitted, length
+    )
 
 
-@pytest.mark.parametrize(("rows", "length", "parts"), [(1, 40, 1), (3, 2 * SCAN_BLOCK + 1, 3)])
-def test_a_step_is_six_launches_that_follow_the_real_length(launches, rows, length, parts):
-    launcher, slots, wanted = make_launcher(rows, length, room=1 << 17)
-    launches.clear()
-    launcher.settle(slots, CONFIG.max_draft_tokens + 1)
-    launcher.propose(slots, wanted, length, 0.1, 3)
-    assert len(launches) == 6
-    assert dict(launches)["scan_kernel"] == (rows, parts)
+@pytest.mark.parametrize(("rows", "length", "splits"), [(1, 40, 1), (3, 2 * SCAN_BLOCK + 1, 3)])
+def test_a_step_is_six_launches_that_follow_the_real_length(launches, rows, length, splits):
+    backend, batch = started(rows, length, max_model_len=1 << 17)
+    backend.propose(batch, 0.1, 3)
+    assert [name for name, _ in launches[:-6]] == ["start_kernel"] * rows
+    assert dict(launches)["scan_kernel"] == (rows, splits)
 
 
-def test_a_step_runs_no_torch_operation_so_neither_allocates_nor_waits(monkeypatch):
+def test_a_step_only_takes_views_so_neither_allocates_nor_waits(monkeypatch):
     class Refuse(TorchDispatchMode):
-        def __torch_dispatch__(self, function, *_):
-            pytest.fail(f"a step ran {function}")
+        def __torch_dispatch__(self, function, types, args, kwargs=None):
+            assert function.is_view, f"a step ran {function}"
+            return function(*args, **(kwargs or {}))
 
     launched = []
 
@@ -43,24 +48,23 @@ def test_a_step_runs_no_torch_operation_so_neither_allocates_nor_waits(monkeypat
         def __getitem__(self, grid):
             return lambda *args, **kwargs: launched.append(grid)
 
-    launcher, slots, wanted = make_launcher(2, 40, room=64)
-    for name in vars(launcher_module):
+    backend, batch = started(2, 40, max_model_len=64)
+    for name in vars(backend_module):
         if name.endswith("_kernel"):
-            monkeypatch.setattr(launcher_module, name, Kernel())
+            monkeypatch.setattr(backend_module, name, Kernel())
     with Refuse():
-        launcher.open(0, 40, "")
-        launcher.settle(slots, 4)
-        launcher.propose(slots, wanted, 40, 0.1, 3)
-    assert len(launched) == 7
+        backend.start(0, range(40), "")
+        backend.propose(batch, 0.1, 3)
+        backend.finish(0)
+    assert len(launched) == 2 + 6
 
 
 def test_every_output_is_written_and_confidences_are_conditional():
-    launcher, slots, wanted = make_launcher(2, 64, room=64)
-    launcher.settle(slots, 2)
-    for output in launcher.drafts:
+    backend, batch = started(2, 64, max_model_len=64)
+    for output in backend.drafts:
         output.fill_(77)
-    wanted[0] = 0
-    drafts = launcher.propose(slots, wanted, 64, 0.1, 2)
+    batch.num_sampled[0] = 0
+    drafts = backend.propose(batch, 0.1, 2)
     assert drafts.lengths.tolist() == [0, 2]
     assert drafts.tokens.tolist() == [[0, 0, 0], [1, 2, 0]]
     first, second, third = drafts.probabilities[1]
@@ -70,26 +74,26 @@ def test_every_output_is_written_and_confidences_are_conditional():
 
 
 def test_a_wrong_estimate_of_the_length_changes_no_draft():
-    launcher, slots, wanted = make_launcher(1, 3 * SCAN_BLOCK, room=3 * SCAN_BLOCK)
+    backend, batch = started(1, 3 * SCAN_BLOCK, max_model_len=3 * SCAN_BLOCK)
     found = []
-    for longest in (1, 1 << 20):
-        launcher.propose(slots, wanted, longest, 0.1, 1)
-        found.append(launcher.state.lanes.tolist())
+    for max_seq_len in (1, 1 << 20):
+        backend.propose(batch._replace(max_seq_len=max_seq_len), 0.1, 1)
+        found.append(backend.state.matches.tolist())
     assert found[0] == found[1]
 
 
 def test_clearing_goes_back_to_the_preloaded_text_and_reads_it_only_if_need_be(monkeypatch):
     drafter = Drafter(CONFIG, "triton", _preload=Preload.of([([1], range(40))], 40))
-    launcher = drafter._backend.launcher
-    preloaded = launcher.state.memory.clone()
+    backend = drafter._backend.backend
+    preloaded = backend.state.memory.clone()
     drafter.start(0, [1])
     drafter.extend(0, [7, 7])
     drafter.propose([])
-    assert not torch.equal(launcher.state.memory, preloaded)
-    launcher.clear_memory()
+    assert not torch.equal(backend.state.memory, preloaded)
+    backend.clear_memory()
     monkeypatch.delattr(Preload, "requests")
-    launcher.clear_memory()
-    assert torch.equal(launcher.state.memory, preloaded)
+    backend.clear_memory()
+    assert torch.equal(backend.state.memory, preloaded)
 
 
 def test_misuse_is_refused():

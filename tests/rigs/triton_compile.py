@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from echodraft import DraftConfig
-from echodraft.drafting.device.launcher import Launcher
+from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
 from echodraft.drafting.preload import Preload
 
 TARGETS = {
@@ -65,13 +65,14 @@ def compile_launches(target, preloaded=False, **settings):
     tokens = torch.zeros((64, 4096), dtype=torch.int32)
     preload = Preload.of([([], [1])], 1) if preloaded else None
     lengths = torch.zeros(64, dtype=torch.int32)
-    launcher = Launcher(DraftConfig(**settings), tokens, lengths, preload)
+    history = TokenHistory(tokens, lengths)
+    backend = make_device_backend("triton", DraftConfig(**settings), history, preload)
     # Triton specializes on ones, multiples of 16 and wide integers, unless told not to.
     for size in (1, 3, 16, 40):
-        slots = torch.arange(size)
-        launcher.open(size, size, "scope" * size)
-        launcher.settle(slots, size)
-        launcher.propose(slots, slots.int(), size * 2048, size / 32768, min(size, 8))
+        rows = torch.arange(1, size + 1)
+        backend.start(size, range(size), "scope" * size)
+        batch = DeviceBatch(rows, rows.numpy(), rows.int(), size, size * 2048)
+        backend.propose(batch, size / 32768, min(size, 8))
     return [resources(kernel) for kernel in binaries.values()]
 
 

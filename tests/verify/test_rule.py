@@ -103,10 +103,10 @@ def test_bad_input_is_refused(change, cause):
 
 def test_over_a_grid_of_uniforms_the_emitted_token_follows_p_exactly():
     grid, shares = (np.arange(16) + 0.5) / 16, np.zeros(4)
-    for draft, chance in enumerate(Q):
+    for draft, probability in enumerate(Q):
         for u in grid:
             for resample in grid:
-                shares[one(draft, u, resample)[3]] += chance / 256
+                shares[one(draft, u, resample)[3]] += probability / 256
     assert shares.tolist() == P
 
 

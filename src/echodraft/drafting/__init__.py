@@ -1,1 +1,1 @@
-"""The drafter and the cost model around it. Private: use the names that `echodraft` exports."""
+"""The drafter and its backends. Private: use the names that `echodraft` exports."""

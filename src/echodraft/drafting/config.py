@@ -5,7 +5,7 @@ from numbers import Integral, Real
 from typing import Literal
 
 from echodraft.drafting.arguments import as_scalar
-from echodraft.drafting.model import TOKEN_MASK
+from echodraft.kernels.drafter.model import TOKEN_MASK
 
 MAX_DRAFT_TOKENS = 255
 MAX_MEMORY_MB = 1 << 16
@@ -26,7 +26,7 @@ class DraftConfig:
         shape: A "chain" is one continuation; a "tree" may hold alternatives.
         token_cost: What verifying one more token adds to a step, as a share of a plain step.
             A draft holds only the tokens that are likely enough to pay for that.
-        memory_mb: Size in MiB of the memory that requests share. 0 turns it off.
+        memory_mb: MiB for the memory, the cross-request n-gram cache. 0 turns it off.
         vocab_size: Only ids from 0 up to this, exclusive, are drafted. Others, such as
             multimodal placeholders, may still occur in a request.
     """

@@ -15,7 +15,7 @@ class Draft:
         tokens: The drafted ids.
         parents: For each token, the index of the one that it follows, earlier in the list.
             -1 stands for the last committed token.
-        probabilities: For each token, the chance that it is reached and accepted.
+        probabilities: For each token, the probability that it and its ancestors are accepted.
     """
 
     tokens: list[int]
@@ -27,9 +27,9 @@ class DraftBatch(NamedTuple):
     """The drafts of a batch as arrays. Past a draft's length, a row holds zeros."""
 
     lengths: NDArray[np.int32]  # [requests]
-    tokens: NDArray[np.int32]  # [requests, most tokens]
-    parents: NDArray[np.int32]  # [requests, most tokens]
-    probabilities: NDArray[np.float64]  # [requests, most tokens]
+    tokens: NDArray[np.int32]  # [requests, max_tokens]
+    parents: NDArray[np.int32]  # [requests, max_tokens]
+    probabilities: NDArray[np.float64]  # [requests, max_tokens]
 
     @classmethod
     def empty(cls, requests: int) -> "DraftBatch":

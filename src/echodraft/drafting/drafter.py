@@ -1,38 +1,16 @@
-"""The drafter's public face."""
+"""The public `Drafter`: it checks arguments, and hands the work to a backend."""
 
 import copy
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from echodraft.drafting.arguments import as_scalar
+from echodraft.drafting.backend import make_backend
 from echodraft.drafting.config import MAX_TOKEN_COST, DraftConfig, check_integer, check_number
 from echodraft.drafting.digest import source_digest
 from echodraft.drafting.draft import Draft
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import TokenIds
-
-if TYPE_CHECKING:
-    from echodraft.drafting.device.backend import TritonBackend
-    from echodraft.drafting.host.backend import HostBackend
-
-
-def _make_backend(
-    name: str, config: DraftConfig, preload: Preload | None
-) -> "HostBackend | TritonBackend":
-    """Backends are imported here, so that `import echodraft` loads no compiler."""
-    if not isinstance(name, str) or name not in ("host", "triton"):
-        raise ValueError(f"backend must be 'host' or 'triton', got {name!r}")
-    if name == "host":
-        from echodraft.drafting.host.backend import HostBackend
-
-        return HostBackend(config, preload)
-    if config.shape != "chain":
-        raise ValueError("the 'triton' backend drafts only chains: use 'host' for a tree")
-    try:
-        from echodraft.drafting.device.backend import TritonBackend
-    except ModuleNotFoundError as error:
-        raise ValueError(f"the 'triton' backend needs {error.name}: install it") from error
-    return TritonBackend(config, preload)
 
 
 def _key(request_id: Hashable) -> Hashable:
@@ -57,7 +35,7 @@ def _keys(request_ids: Iterable[Hashable]) -> list[Hashable]:
 
 
 class Drafter:
-    """Guesses each request's next tokens from its own text and from what others generated.
+    """Predicts each request's next tokens from its own text and from what others generated.
 
     The same calls give the same drafts on every machine. A call that raises `ValueError` or
     `KeyError` has changed nothing. One drafter serves one thread at a time.
@@ -80,7 +58,7 @@ class Drafter:
         if config is not None and not isinstance(config, DraftConfig):
             raise ValueError(f"config must be a DraftConfig, got {config!r}")
         self._config = config or DraftConfig()
-        self._backend = _make_backend(as_scalar(backend), self._config, _preload)
+        self._backend = make_backend(as_scalar(backend), self._config, _preload)
 
     @property
     def config(self) -> DraftConfig:
@@ -88,7 +66,7 @@ class Drafter:
         return self._config
 
     def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str = "") -> None:
-        """Begin a request. What it generates is drafted only for requests of the same `scope`."""
+        """Begin a request. Its output is drafted only within its `scope`, a cache namespace."""
         if not isinstance(scope := as_scalar(scope), str):
             raise ValueError(f"scope must be a string, got {scope!r}")
         self._backend.start(_key(request_id), prompt_ids, scope)

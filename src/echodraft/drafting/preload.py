@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting.model import ORDERS
 from echodraft.drafting.tokens import TokenIds, as_int32
+from echodraft.kernels.drafter.model import ORDERS
 
 Tokens = NDArray[np.int32]
 
 
 class Preload(NamedTuple):
-    """Outputs, oldest first, each behind the last tokens of its prompt."""
+    """Outputs, oldest first, each preceded by the last tokens of its prompt."""
 
     tokens: Tokens  # [tokens]
     lengths: NDArray[np.int32]  # [outputs, 2]: of the prompt's end, and of the output

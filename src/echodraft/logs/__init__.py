@@ -1,1 +1,1 @@
-"""Read logs of requests as people have them, one record at a time."""
+"""Stream request logs in the common formats, one record at a time."""

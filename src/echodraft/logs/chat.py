@@ -15,7 +15,7 @@ CHATML = (
 )
 
 _KNOWN_ROLES = ("system", "user", "assistant", "tool")
-_MARK = "echodraft_mark"
+_SENTINEL = "echodraft_mark"
 
 
 def encode(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -27,16 +27,20 @@ def encode(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[
 
 
 class ChatFormat:
-    """A chat template. `note` is told whatever had to be made up because the template lacks it."""
+    """A chat template. `note` gets a warning for each fallback that the template forces."""
 
     def __init__(self, tokenizer: Any, template: str | None, note: Callable[[str], None]) -> None:
         if template is None and not tokenizer.chat_template:
             note("The tokenizer has no chat template, so ChatML was used. See --chat-template.")
             template = CHATML
         self._tokenizer, self._template, self._note = tokenizer, template, note
-        call = {"id": "123456789", "type": "function", "function": {"name": _MARK, "arguments": {}}}
-        self._shows_tool_calls = self._shows(tool_calls=[call])
-        self._shows_reasoning = self._shows(reasoning_content=_MARK, thinking=_MARK)
+        call = {
+            "id": "123456789",
+            "type": "function",
+            "function": {"name": _SENTINEL, "arguments": {}},
+        }
+        self._renders_tool_calls = self._renders(tool_calls=[call])
+        self._renders_reasoning = self._renders(reasoning_content=_SENTINEL, thinking=_SENTINEL)
 
     def requests(self, chat: Chat) -> Iterator[tuple[list[int], list[int]]]:
         """The prompt and the output of each generated message."""
@@ -65,31 +69,31 @@ class ChatFormat:
         whole = self._render([*history, answer], tools)
         prompt = self._render(history, tools, add_generation_prompt=True) if history else None
         if prompt is None or not whole.startswith(prompt):
-            # Some templates word a prompt otherwise once it has its answer.
-            marked = self._render([*history, {"role": "assistant", "content": _MARK}], tools)
-            prompt = whole[: common_length(whole, marked.rpartition(_MARK)[0])]
+            # Some templates render a prompt differently once an answer follows it.
+            marked = self._render([*history, {"role": "assistant", "content": _SENTINEL}], tools)
+            prompt = whole[: common_length(whole, marked.rpartition(_SENTINEL)[0])]
         return prompt, whole[len(prompt) :].rstrip()
 
     def _fields(self, message: Message, generated: bool) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": message.role, "content": message.content}
         optional = {"tool_call_id": message.tool_call_id, "name": message.name}
         fields |= {key: value for key, value in optional.items() if value}
-        if message.reasoning and self._shows_reasoning:
+        if message.reasoning and self._renders_reasoning:
             fields["reasoning_content"] = fields["thinking"] = message.reasoning
         elif message.reasoning and generated:
             self._note("The chat template drops reasoning, so it was put in <think> tags.")
             fields["content"] = f"<think>\n{message.reasoning}\n</think>\n\n{message.content}"
-        if message.tool_calls and self._shows_tool_calls:
+        if message.tool_calls and self._renders_tool_calls:
             fields["tool_calls"] = [_structured(call) for call in message.tool_calls]
         elif message.tool_calls:
             self._note("The chat template drops tool calls, so they were put in <tool_call> tags.")
             fields["content"] += "".join(map(_tagged, message.tool_calls))
         return fields
 
-    def _shows(self, **fields: Any) -> bool:
+    def _renders(self, **fields: Any) -> bool:
         answer = {"role": "assistant", "content": "", **fields}
         try:
-            return _MARK in self._render([{"role": "user", "content": "Hi"}, answer], None)
+            return _SENTINEL in self._render([{"role": "user", "content": "Hi"}, answer], None)
         except ValueError:
             return False
 

@@ -1,7 +1,7 @@
 """Stream the records of a JSON file, each with the line that it starts on.
 
 The file may hold JSON Lines, a JSON array or pretty-printed objects, gzipped or not, in UTF-8,
-UTF-16 or UTF-32. All of that is told from its content.
+UTF-16 or UTF-32. All of that is detected from its content.
 """
 
 import gzip

@@ -1,4 +1,4 @@
-"""Bring chat messages, in OpenAI's form or ShareGPT's, into one form."""
+"""Normalise chat messages from OpenAI's format and ShareGPT's."""
 
 import json
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Tell a record's format, and find in it what was asked and what was generated."""
+"""Detect a record's format, and extract its prompt and its outputs."""
 
 import json
 from collections.abc import Iterator

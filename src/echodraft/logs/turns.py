@@ -26,7 +26,7 @@ class Turn(NamedTuple):
     record: int | None = None  # its number in the log
 
     def follows(self, earlier: "Turn") -> bool:
-        """Whether it goes on with that request's conversation, and so holds its answer."""
+        """Whether it continues that request's conversation, and so contains its answer."""
         if self.record is not None and self.record == earlier.record:
             return True
         size = len(earlier.prompt)
@@ -57,7 +57,7 @@ class Log:
 
     @property
     def notes(self) -> list[str]:
-        """What was left out or made up so far."""
+        """Warnings about what has been skipped or substituted so far."""
         counts = {"Bad records skipped": self._skipped, "Records with no answer": self._unanswered}
         return [*self._notes, *(f"{what}: {count:,}." for what, count in counts.items() if count)]
 

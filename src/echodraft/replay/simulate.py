@@ -32,8 +32,8 @@ class Tally:
     tokens: int = 0
     steps: int = 0
     verified: int = 0
-    # For each band of probabilities: accepted tokens, less the number expected.
-    _surplus: list[float] = field(default_factory=lambda: [0.0] * (_CALIBRATION_BINS + 1))
+    # For each probability bin: accepted tokens minus their expected number.
+    _residuals: list[float] = field(default_factory=lambda: [0.0] * (_CALIBRATION_BINS + 1))
 
     @property
     def accepted(self) -> int:
@@ -51,7 +51,7 @@ class Tally:
     @property
     def calibration_error(self) -> float:
         """The expected calibration error of the verified tokens' probabilities."""
-        return sum(map(abs, self._surplus)) / max(self.verified, 1)
+        return sum(map(abs, self._residuals)) / max(self.verified, 1)
 
     def speedup(self, token_cost: float) -> float:
         """The modelled speed-up, if each verified token adds `token_cost` to a step."""
@@ -62,17 +62,17 @@ class Tally:
         self.steps += 1
         self.verified += len(draft.tokens)
         for index, probability in enumerate(draft.probabilities):
-            self._surplus[int(probability * _CALIBRATION_BINS)] += (index in path) - probability
+            self._residuals[int(probability * _CALIBRATION_BINS)] += (index in path) - probability
 
 
 def accepted_path(draft: Draft, upcoming: Sequence[int]) -> list[int]:
-    """The indices of the draft's tokens that spell out the start of `upcoming`."""
+    """The indices of the draft's tokens that match a prefix of `upcoming`."""
     path: list[int] = []
-    tip = -1
+    last_accepted = -1
     for index, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
-        if parent == tip and len(path) < len(upcoming) and token == upcoming[len(path)]:
+        if parent == last_accepted and len(path) < len(upcoming) and token == upcoming[len(path)]:
             path.append(index)
-            tip = index
+            last_accepted = index
     return path
 
 

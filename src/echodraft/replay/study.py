@@ -1,4 +1,4 @@
-"""One pass over a log that compares drafters at each load, and settles on a draft length."""
+"""One pass over a log that compares drafters at each load, and recommends a draft length."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ STOCK = {"SGLang NGRAM": SglangNgram, "vLLM ngram": VllmNgram, "vLLM suffix": Vl
 _LIGHT_LOAD = 0.02
 _LENGTHS = (4, 8, 15)  # 15 is the most that Ascend takes
 # A longer draft takes graph memory and scheduler budget, so it must gain more than this.
-_WORTH_MORE_LENGTH = 1.02
+_MIN_GAIN = 1.02
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Study:
 
     @property
     def recommended_length(self) -> int:
-        enough = max(self.by_length.values()) / _WORTH_MORE_LENGTH
+        enough = max(self.by_length.values()) / _MIN_GAIN
         return min(length for length, speedup in self.by_length.items() if speedup >= enough)
 
     def speedups(self) -> dict[str, list[float]]:

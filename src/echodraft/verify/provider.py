@@ -1,4 +1,4 @@
-"""The seam between a drafter and the round."""
+"""The interface between a drafter and a generation loop."""
 
 from collections.abc import Hashable
 from typing import Protocol, runtime_checkable

@@ -1,4 +1,4 @@
-"""One speculative round over a chain of drafts."""
+"""Rejection sampling over one chain of draft tokens: a round of speculative decoding."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -83,7 +83,7 @@ def decide(
 
 
 def _draw(weights: NDArray[np.float64], uniform: float) -> int:
-    """The first token whose share of the running sum exceeds `uniform`."""
+    """Inverse-CDF sampling from unnormalised `weights`: [vocabulary]."""
     running = np.cumsum(weights)
     return int(np.searchsorted(running / running[-1], uniform, side="right"))
 

@@ -162,7 +162,7 @@ def test_drafting_is_rationed_while_nothing_pays_and_comes_back(monkeypatch):
     worker.drafting_seconds = 0.05
     worker.add("a", CYCLE[:51], noise(0)[:200] + CYCLE)
     worker.run(60)
-    source, calls = worker.speculator._source, []
+    source, calls = worker.speculator._drafter, []
     propose = source.propose
     monkeypatch.setattr(source, "propose", lambda *args: calls.append(1) or propose(*args))
     worker.run(120)
@@ -174,13 +174,13 @@ def test_the_warm_up_runs_untrimmed_and_leaves_nothing(monkeypatch):
     worker = Worker(monkeypatch, make_config())
     worker.add("_warmup_0_", [5, 6], noise(0))
     assert worker.run(30) == [[9]] * 30
-    memory = worker.speculator._source._backend.state
-    assert memory.slots.any()
+    state = worker.speculator._drafter.backend.state
+    assert state.memory.any()
     worker.remove("_warmup_0_")
-    assert not memory.slots.any()
-    assert not memory.learned.any()
+    assert not state.memory.any()
+    assert not state.weights.any()
     # Loading a memory file again takes seconds, which the first real request must not wait for.
-    monkeypatch.setattr(worker.speculator._source, "clear_memory", pytest.fail)
+    monkeypatch.setattr(worker.speculator._drafter, "clear_memory", pytest.fail)
     worker.speculator.reset_state()
     add_noise(worker)
     assert worker.run(1) == [[1]]

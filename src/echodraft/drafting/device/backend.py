@@ -1,119 +1,152 @@
-"""The Triton backend for callers that hand over token ids: it keeps their history on the device."""
+"""The Triton backend: it owns the drafter's tensors and launches its kernels."""
 
-import copy
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 import triton
+import triton.language as tl
 
+from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, TokenHistory
 from echodraft.drafting.config import DraftConfig
-from echodraft.drafting.device.launcher import Launcher
-from echodraft.drafting.draft import DraftBatch
-from echodraft.drafting.host.state import MAX_RETIRED_BYTES, request_bytes
-from echodraft.drafting.model import PROBABILITY_ONE
+from echodraft.drafting.model import memory_sets, scope_seed
 from echodraft.drafting.preload import Preload
-from echodraft.drafting.tokens import TokenIds, as_int32
+from echodraft.drafting.prior import load_prior
+from echodraft.drafting.tokens import TokenIds
+from echodraft.kernels.drafter import model as m
+from echodraft.kernels.drafter import state as s
+from echodraft.kernels.drafter.commit import (
+    decay_kernel,
+    insert_kernel,
+    learn_kernel,
+    probe_kernel,
+    start_kernel,
+)
+from echodraft.kernels.drafter.grow import grow_kernel
+from echodraft.kernels.drafter.scan import scan_kernel
 
-_FIRST_SHAPE = (8, 256)
-
-
-def _device() -> torch.device:
-    if triton.knobs.runtime.interpret:
-        return torch.device("cpu")
-    if not torch.accelerator.is_available():
-        raise ValueError("the 'triton' backend found no accelerator: use the 'host' backend")
-    return torch.accelerator.current_accelerator()
+_ROWS_PER_DECAY_PROGRAM = 4
 
 
 class TritonBackend:
-    """Takes the calls of `HostBackend`, and settles commits at the same moments."""
+    """A `DeviceBackend` that reads the history in place. A step neither allocates nor waits."""
 
-    def __init__(self, config: DraftConfig, preload: Preload | None = None) -> None:
-        self._tokens = torch.zeros(_FIRST_SHAPE, dtype=torch.int32, device=_device())
-        self._lengths = self._tokens.new_zeros(len(self._tokens))
-        self.launcher = Launcher(config, self._tokens, self._lengths, preload)
-        self._slots: dict[Hashable, int] = {}
-        self._sizes: dict[int, int] = {}  # of the slots in use
-        self._unsettled: dict[int, int] = {}
-        self._retired: list[int] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        """multiprocessing shares a tensor's memory with the receiver, so hand it copies."""
-        tensors = {name: vars(self)[name] for name in ("_tokens", "_lengths", "launcher")}
-        return vars(self) | copy.deepcopy(tensors)
-
-    def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str) -> None:
-        if request_id in self._slots:
-            raise ValueError(f"request id {request_id!r} is already in use")
-        ids = as_int32(prompt_ids)
-        slot = self._slots[request_id] = min(set(range(len(self._sizes) + 1)) - set(self._sizes))
-        self._sizes[slot] = 0
-        self._append(slot, torch.tensor(ids))
-        self.launcher.open(slot, len(ids), scope)
-
-    def extend(self, request_id: Hashable, token_ids: TokenIds) -> None:
-        slot = self._slot(request_id)
-        ids = as_int32(token_ids)
-        if len(ids):
-            self._append(slot, torch.tensor(ids))
-            self._unsettled[slot] = self._unsettled.get(slot, 0) + len(ids)
-
-    def finish(self, request_id: Hashable) -> None:
-        slot = self._slot(request_id)
-        del self._slots[request_id]
-        if slot not in self._unsettled:
-            del self._sizes[slot]
-            return
-        self._retired.append(slot)
-        if sum(request_bytes(self._sizes[slot]) for slot in self._retired) > MAX_RETIRED_BYTES:
-            self._settle()
-
-    def propose(
-        self, request_ids: Iterable[Hashable], token_cost: float, max_tokens: int
-    ) -> DraftBatch:
-        asked = [self._slot(request_id) for request_id in request_ids]
-        self._settle()
-        if not asked:
-            return DraftBatch.empty(0)
-        slots, rows = np.unique(asked, return_inverse=True)
-        batch = self._batch(slots.tolist())
-        longest = max(self._sizes[slot] for slot in asked)
-        wanted = torch.ones_like(batch, dtype=torch.int32)
-        drafts = self.launcher.propose(batch, wanted, longest, token_cost, max_tokens)
-        lengths, tokens, chances = (field.cpu().numpy()[rows] for field in drafts[:3])
-        depth = np.arange(max_tokens, dtype=np.int32)
-        return DraftBatch(
-            lengths,
-            tokens[:, :max_tokens].astype(np.int32),
-            (depth - 1) * (depth < lengths[:, None]),
-            chances[:, :max_tokens] / PROBABILITY_ONE,
+    def __init__(
+        self, config: DraftConfig, history: TokenHistory, preload: Preload | None = None
+    ) -> None:
+        self._config, self._preload = config, preload
+        self._device = history.tokens.device
+        self._waiting: dict[int, tuple[int, str]] = {}  # prompt length and scope, until a batch
+        self._depth = config.max_draft_tokens
+        sets = memory_sets(config.memory_mb)
+        self.state = s.State(
+            # An empty tensor has no address to hand to a kernel.
+            memory=self._zeros(max(sets, 1), m.WAYS, dtype=torch.int64),
+            overflow=self._zeros(max(sets, 1)),
+            weights=self._zeros(m.NUM_WEIGHTS, s.WEIGHT_FIELDS),
+            touched=self._zeros(m.NUM_WEIGHTS),
+            counters=self._zeros(s.NUM_COUNTERS, dtype=torch.int64),
+            embeddings=torch.from_numpy(load_prior()).to(self._device),
+            constants=torch.tensor(
+                [*map(int, s.CONSTANTS)], dtype=torch.int32, device=self._device
+            ),
+            memory_sets=tl.constexpr(sets),
+            vocab_size=tl.constexpr(config.vocab_size),
+            max_draft_tokens=tl.constexpr(self._depth),
+            preloaded=tl.constexpr(preload is not None),
+            constants_digest=tl.constexpr(s.CONSTANTS_DIGEST),
+            **self._allocate(len(history.tokens)),
         )
+        self._history = s.History(*history, history.tokens.stride(0))
+        self._insert_preload()
 
-    def _slot(self, request_id: Hashable) -> int:
-        if request_id not in self._slots:
-            raise KeyError(f"unknown request id {request_id!r}")
-        return self._slots[request_id]
+    @property
+    def device_bytes(self) -> int:
+        return sum(field.nbytes for field in (*self.state, *self.drafts) if torch.is_tensor(field))
 
-    def _batch(self, slots: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(slots, dtype=torch.int64, device=self._tokens.device)
+    def resize(self, history: TokenHistory) -> None:
+        """Follow the history to larger tensors."""
+        old, used = self.state, len(self.state.requests)
+        self.state = old._replace(**self._allocate(len(history.tokens)))
+        self.state.requests[:used] = old.requests
+        self.state.matches[:used] = old.matches
+        self.state.seen[:used] = old.seen
+        self._history = s.History(*history, history.tokens.stride(0))
 
-    def _append(self, slot: int, ids: torch.Tensor) -> None:
-        start, end = self._sizes[slot], self._sizes[slot] + len(ids)
-        slots, room = self._tokens.shape
-        if slot >= slots or end > room:
-            more_slots = slots * (slot >= slots)
-            more_room = max(triton.next_power_of_2(end) - room, 0)
-            self._tokens = torch.nn.functional.pad(self._tokens, (0, more_room, 0, more_slots))
-            self._lengths = torch.nn.functional.pad(self._lengths, (0, more_slots))
-            self.launcher.resize(self._tokens, self._lengths)
-        self._tokens[slot, start:end] = ids
-        self._lengths[slot] = self._sizes[slot] = end
+    def start(self, req_index: int, prompt_ids: TokenIds, scope: str) -> None:
+        # An engine may write the prompt to the history only after it has announced the request.
+        self._waiting[req_index] = len(prompt_ids), scope
 
-    def _settle(self) -> None:
-        if self._unsettled:
-            self.launcher.settle(self._batch([*self._unsettled]), max(self._unsettled.values()))
-            self._unsettled.clear()
-        while self._retired:
-            del self._sizes[self._retired.pop()]
+    def propose(self, batch: DeviceBatch, token_cost: float, max_tokens: int) -> DeviceDrafts:
+        for req_index in self._waiting.keys() & batch.req_indices_np.tolist():
+            self._launch_start(req_index, *self._waiting.pop(req_index))
+        self._launch_commit(batch)
+        self._launch_draft(batch, round(token_cost * m.PROBABILITY_ONE), max_tokens)
+        return DeviceDrafts(*(field[: len(batch.req_indices)] for field in self.drafts))
+
+    def finish(self, req_index: int) -> None:
+        self._waiting.pop(req_index, None)
+
+    def set_corpora(self, corpora: Sequence[object]) -> None:
+        if corpora:
+            raise ValueError("the 'triton' backend reads no external corpus: use 'host' for one")
+
+    def clear_memory(self) -> None:
+        state = self.state
+        if self._preload is not None and not state.counters.any():
+            return  # nothing has changed, and a large preload takes seconds
+        for tensor in (state.memory, state.overflow, state.weights, state.counters):
+            tensor.zero_()
+        self._insert_preload()
+
+    def _launch_start(self, req_index: int, prompt_length: int, scope: str) -> None:
+        seed = scope_seed(scope)
+        # As two int32, because Triton recompiles for an integer that needs another type.
+        low = (seed + (1 << 31)) % (1 << 32) - (1 << 31)
+        start_kernel[(1,)](self.state, self._history, req_index, prompt_length, low, seed >> 32)
+
+    def _launch_commit(self, batch: DeviceBatch) -> None:
+        rows, inputs = len(batch.req_indices), (self.state, self._history, batch.req_indices)
+        learn_kernel[(rows,)](*inputs, num_warps=8)
+        for chunk in range(triton.cdiv(batch.max_uncommitted, m.CHUNK_TOKENS)):
+            probe_kernel[(rows,)](*inputs, num_warps=8)
+            insert_kernel[(rows,)](self.state, chunk)
+            decay_kernel[(triton.cdiv(rows, _ROWS_PER_DECAY_PROGRAM),)](self.state)
+
+    def _launch_draft(self, batch: DeviceBatch, token_cost: int, max_tokens: int) -> None:
+        rows = len(batch.req_indices)
+        inputs = self.state, self._history, batch.req_indices, batch.num_sampled
+        num_splits = min(triton.cdiv(max(batch.max_seq_len, 1), s.SCAN_BLOCK), s.SCAN_SPLITS)
+        scan_kernel[(rows, num_splits)](*inputs, num_warps=8)
+        grow_kernel[(rows,)](*inputs, self.drafts, num_splits, token_cost, max_tokens, num_warps=8)
+
+    def _insert_preload(self) -> None:
+        """The host fills the table, which is far quicker than a launch for every 32 tokens."""
+        if self._preload is None:
+            return
+        from echodraft.drafting.host.backend import HostBackend
+
+        filled = HostBackend(self._config, self._preload).state
+        self.state.memory[: len(filled.memory)] = torch.from_numpy(filled.memory)
+        self.state.overflow[: len(filled.memory)] = torch.from_numpy(filled.overflow)
+
+    def _allocate(self, num_reqs: int) -> dict[str, torch.Tensor]:
+        """Allocate the drafts of `num_reqs` requests, and return their part of the state."""
+        shape = (num_reqs, self._depth)
+        self.drafts = DeviceDrafts(
+            lengths=self._zeros(num_reqs),
+            tokens=self._zeros(*shape, dtype=torch.int64),
+            probabilities=self._zeros(*shape),
+            confidences=self._zeros(*shape, dtype=torch.float32),
+        )
+        return {
+            "requests": self._zeros(num_reqs, s.REQUEST_FIELDS, dtype=torch.int64),
+            "matches": self._zeros(num_reqs, s.MATCH_FIELDS),
+            "seen": self._zeros(num_reqs, 1 << m.SEEN_BITS),
+            "feature_tables": self._zeros(num_reqs, s.TABLE_SIZE),
+            "updates": self._zeros(num_reqs, 3, s.UPDATE_FIELD, dtype=torch.int64),
+            "rankings": self._zeros(num_reqs, s.SCAN_SPLITS, m.NUM_MATCHES, dtype=torch.int64),
+            "paths": self._zeros(num_reqs, m.WINDOW + self._depth),
+        }
+
+    def _zeros(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self._device)

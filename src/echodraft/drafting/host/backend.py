@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting import model as m
 from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.draft import DraftBatch
 from echodraft.drafting.host import state as layout
+from echodraft.drafting.host.commit import commit, start_request
 from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.host.grow import propose
-from echodraft.drafting.host.settle import open_request, settle
 from echodraft.drafting.host.state import PADDING, TOKEN_BYTES, State, aligned_copy, aligned_zeros
+from echodraft.drafting.model import memory_sets, scope_seed
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.prior import load_prior
 from echodraft.drafting.tokens import TokenIds, append_tokens
+from echodraft.kernels.drafter import model as m
 
 _PADDING = array("i", [m.PADDING_TOKEN] * PADDING)
 
@@ -27,11 +28,13 @@ def _table_of(corpora: Sequence[Corpus]) -> NDArray[np.int64]:
 
 
 class HostBackend:
-    """Drafts on the CPU. Request ids are checked here; other arguments are the caller's to check.
+    """A `TokenBackend` on the CPU. It checks request ids; the caller checks the other arguments.
 
     Commits take effect together at the next `propose`, so the order of the calls to `extend`
     within a step does not matter.
     """
+
+    device_bytes = 0
 
     def __init__(
         self,
@@ -41,29 +44,29 @@ class HostBackend:
     ) -> None:
         self._config = config
         self._preload = preload
-        self._slots: dict[Hashable, int] = {}
+        self._req_indices: dict[Hashable, int] = {}
         self._histories: dict[int, array[int]] = {}
-        self._free_slots: list[int] = []
+        self._free_indices: list[int] = []
         self._extended: set[int] = set()
-        # Finished requests whose last commit is still to be taken in.
-        self._retired: list[int] = []
-        self._retired_bytes = 0
+        # Finished requests whose last tokens are not committed yet.
+        self._finished: list[int] = []
+        self._finished_bytes = 0
         self._updates = np.empty(0, layout.UPDATE)
         self._corpora: tuple[Corpus, ...] = ()
         self._corpus_table = _table_of(self._corpora)
 
-        rows = m.memory_rows(config.memory_mb)
+        sets = memory_sets(config.memory_mb)
         depth = config.max_draft_tokens
         self.state = State(
             requests=np.zeros(0, layout.REQUEST),
-            continuations=np.zeros((0, depth, m.LANES), np.int32),
-            slots=aligned_zeros((rows, m.WAYS), np.int64),
-            overflow=aligned_zeros((rows,), np.int32),
+            continuations=np.zeros((0, depth, m.NUM_MATCHES), np.int32),
+            memory=aligned_zeros((sets, m.WAYS), np.int64),
+            overflow=aligned_zeros((sets,), np.int32),
             embeddings=aligned_zeros((m.NUM_FEATURES + 1, m.HIDDEN), np.int16),
-            learned=aligned_zeros((m.NUM_WEIGHTS, 4), np.int32),
+            weights=aligned_zeros((m.NUM_WEIGHTS, 4), np.int32),
             touched=np.zeros(m.NUM_WEIGHTS + 1, np.int32),
-            clocks=np.zeros(1, layout.CLOCKS),
-            ballot=aligned_zeros((1,), layout.BALLOT),
+            counters=np.zeros(1, layout.COUNTERS),
+            candidates=aligned_zeros((1,), layout.CANDIDATES),
             nodes=np.zeros((depth + 1) * (m.MAX_CANDIDATES + 1), layout.NODE),
             path=np.zeros(m.WINDOW + depth, np.int32),
             vocab_size=config.vocab_size,
@@ -71,129 +74,131 @@ class HostBackend:
         )
         self.state.embeddings[:] = load_prior() if prior is None else prior
         self._compile()
-        self._take_in_preload()
+        self._insert_preload()
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """In a copy, the addresses that compiled code follows still point into the original."""
         vars(self).update(fields)
         self.state = State._make(
-            aligned_copy(part) if isinstance(part, np.ndarray) else part for part in self.state
+            aligned_copy(field) if isinstance(field, np.ndarray) else field for field in self.state
         )
         self._updates = np.empty(0, layout.UPDATE)
-        for slot in self._histories:
-            self.state.requests["address"][slot], _ = self._locate(slot)
+        for req_index in self._histories:
+            self.state.requests["address"][req_index], _ = self._locate(req_index)
         self._corpus_table = _table_of(self._corpora)
 
     def _compile(self) -> None:
         """Run each compiled function on nothing, so that no request waits for the compiler."""
         self.start(self, [], "")
         self.finish(self)
-        settle(self.state, np.empty((0, 3), np.int64), self._updates)
+        commit(self.state, np.empty((0, 3), np.int64), self._updates)
         self.propose([], 0, 1)
 
     def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str) -> None:
-        if request_id in self._slots:
+        if request_id in self._req_indices:
             raise ValueError(f"request id {request_id!r} is already in use")
-        self._open(request_id, prompt_ids, m.scope_seed(scope))
+        self._start(request_id, prompt_ids, scope_seed(scope))
 
-    def _open(self, request_id: Hashable, prompt_ids: TokenIds, seed: int) -> None:
+    def _start(self, request_id: Hashable, prompt_ids: TokenIds, seed: int) -> None:
         history = _PADDING[:]
         append_tokens(history, prompt_ids)
-        if not self._free_slots:
-            self._add_slots()
-        slot = self._slots[request_id] = self._free_slots.pop()
-        self._histories[slot] = history
-        open_request(self.state.requests, slot, *self._locate(slot), seed)
+        if not self._free_indices:
+            self._add_capacity()
+        req_index = self._req_indices[request_id] = self._free_indices.pop()
+        self._histories[req_index] = history
+        start_request(self.state.requests, req_index, *self._locate(req_index), seed)
 
     def extend(self, request_id: Hashable, token_ids: TokenIds) -> None:
-        slot = self._slot(request_id)
-        append_tokens(self._histories[slot], token_ids)
+        req_index = self._req_index(request_id)
+        append_tokens(self._histories[req_index], token_ids)
         if len(token_ids):
-            self._extended.add(slot)
+            self._extended.add(req_index)
 
     def finish(self, request_id: Hashable) -> None:
-        slot = self._slot(request_id)
-        del self._slots[request_id]
-        if slot not in self._extended:
-            self._release(slot)
+        req_index = self._req_index(request_id)
+        del self._req_indices[request_id]
+        if req_index not in self._extended:
+            self._release(req_index)
             return
-        self._retired.append(slot)
-        self._retired_bytes += layout.request_bytes(len(self._histories[slot]) - PADDING)
-        if self._retired_bytes > layout.MAX_RETIRED_BYTES:
-            self._settle()
+        self._finished.append(req_index)
+        self._finished_bytes += layout.request_bytes(len(self._histories[req_index]) - PADDING)
+        if self._finished_bytes > layout.MAX_FINISHED_BYTES:
+            self._commit()
 
     def propose(
         self, request_ids: Iterable[Hashable], token_cost: float, max_tokens: int
     ) -> DraftBatch:
-        slots = np.array([self._slot(request_id) for request_id in request_ids], np.int64)
-        self._settle()
-        lengths = np.empty(len(slots), np.int32)
-        drafts = np.zeros((3, len(slots), max_tokens), np.int32)
+        req_indices = np.array(
+            [self._req_index(request_id) for request_id in request_ids], np.int64
+        )
+        self._commit()
+        lengths = np.empty(len(req_indices), np.int32)
+        drafts = np.zeros((3, len(req_indices), max_tokens), np.int32)
         cost = round(token_cost * m.PROBABILITY_ONE)
         tree = self._config.shape == "tree"
-        propose(self.state, slots, self._corpus_table, cost, tree, lengths, drafts)
+        propose(self.state, req_indices, self._corpus_table, cost, tree, lengths, drafts)
         return DraftBatch(lengths, drafts[0], drafts[1], drafts[2] / m.PROBABILITY_ONE)
 
     def set_corpora(self, corpora: Sequence[Corpus]) -> None:
-        """Draft from these corpora, and no others, from the next step on."""
         if tuple(corpora) != self._corpora:
             self._corpora = tuple(corpora)  # the table holds their addresses
             self._corpus_table = _table_of(corpora)
 
     def clear_memory(self) -> None:
-        """Forget what requests taught, and start again from the preloaded text, if any."""
-        self._settle()
-        if not self.state.clocks["tokens"].any():
-            return  # nothing was taught, and a large text takes seconds
-        for learned in (
-            self.state.slots,
+        self._commit()
+        if not self.state.counters["tokens"].any():
+            return  # nothing has changed, and a large preload takes seconds
+        for part in (
+            self.state.memory,
             self.state.overflow,
-            self.state.learned,
-            self.state.clocks,
+            self.state.weights,
+            self.state.counters,
         ):
-            learned.fill(0)
-        self._take_in_preload()
+            part.fill(0)
+        self._insert_preload()
 
-    def _take_in_preload(self) -> None:
-        """Remember the text as if it had been generated here. It then ages like any other."""
+    def _insert_preload(self) -> None:
+        """Insert the text as if it had been generated here. It then ages like any other."""
         if self._preload is None:
             return
         for context, output in self._preload.requests():
-            self._open(self, context, m.PRELOAD_SEED)
+            self._start(self, context, m.PRELOAD_SEED)
             self.extend(self, output)
-            self._settle()
+            self._commit()
             self.finish(self)
-        self.state.clocks.fill(0)
+        self.state.counters.fill(0)
 
-    def _slot(self, request_id: Hashable) -> int:
+    def _req_index(self, request_id: Hashable) -> int:
         try:
-            return self._slots[request_id]
+            return self._req_indices[request_id]
         except KeyError:
             raise KeyError(f"unknown request id {request_id!r}") from None
 
-    def _locate(self, slot: int) -> tuple[int, int]:
+    def _locate(self, req_index: int) -> tuple[int, int]:
         """The address and the number of a request's tokens. Appending may move them."""
-        address, length = self._histories[slot].buffer_info()
+        address, length = self._histories[req_index].buffer_info()
         return address + PADDING * TOKEN_BYTES, length - PADDING
 
-    def _settle(self) -> None:
+    def _commit(self) -> None:
         if not self._extended:
             return
-        changes = np.array([(slot, *self._locate(slot)) for slot in self._extended], np.int64)
-        room = len(changes) * m.ROUND_TOKENS * m.NUM_ORDERS
-        if len(self._updates) < room:
-            self._updates = np.empty(room, layout.UPDATE)
-        settle(self.state, changes, self._updates)
+        changes = np.array(
+            [(req_index, *self._locate(req_index)) for req_index in self._extended], np.int64
+        )
+        needed = len(changes) * m.CHUNK_TOKENS * m.NUM_ORDERS
+        if len(self._updates) < needed:
+            self._updates = np.empty(needed, layout.UPDATE)
+        commit(self.state, changes, self._updates)
         self._extended.clear()
-        while self._retired:
-            self._release(self._retired.pop())
-        self._retired_bytes = 0
+        while self._finished:
+            self._release(self._finished.pop())
+        self._finished_bytes = 0
 
-    def _release(self, slot: int) -> None:
-        del self._histories[slot]
-        self._free_slots.append(slot)
+    def _release(self, req_index: int) -> None:
+        del self._histories[req_index]
+        self._free_indices.append(req_index)
 
-    def _add_slots(self) -> None:
+    def _add_capacity(self) -> None:
         old = self.state
         used = len(old.requests)
         capacity = used + max(used // 4, 8)
@@ -203,4 +208,4 @@ class HostBackend:
         )
         self.state.requests[:used] = old.requests
         self.state.continuations[:used] = old.continuations
-        self._free_slots.extend(reversed(range(used, capacity)))
+        self._free_indices.extend(reversed(range(used, capacity)))

@@ -1,38 +1,41 @@
-"""The memory that requests share: for each recent context, its most frequent successors.
+"""The memory: a cross-request n-gram cache, from contexts to their most frequent successors.
 
-A context's key picks a row and a fingerprint. An update takes two passes, and neither depends on
-the order of its entries: the first reads the slots and only adds to the overflow counts, the
-second reads the overflow counts and only raises slots to a maximum.
+It is a set-associative hash table. A context's key selects a set and a fingerprint. A successor
+that finds its set full is counted in a hashed overflow counter, and evicts the least frequent entry
+once that count is higher.
+
+Insertion takes two passes, so that the order of its updates does not matter: the first reads the
+entries and only adds to overflow counters, the second reads those and only takes maxima of entries.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting import model as m
 from echodraft.drafting.host.jit import helper
 from echodraft.drafting.host.simd import load_token, mix, prefetch
 from echodraft.drafting.host.state import TOKEN_BYTES, Record, State
+from echodraft.kernels.drafter import model as m
 
 _ORDERS = np.array(m.ORDERS)
-_ROW_BYTES = m.WAYS * 8
+_SET_BYTES = m.WAYS * 8
 _TOTAL = -1  # in place of a token: all successors of a context
-_CONTESTED = 0  # in place of a count: take it from the overflow counts
+_OVERFLOWED = 0  # in place of a count: take it from the overflow counts
 
 
 @helper
-def row_of(state: State, key: int) -> int:
-    return (key & 0x7FFFFFFF) * len(state.slots) >> 31
+def set_of(state: State, key: int) -> int:
+    return (key & 0x7FFFFFFF) * len(state.memory) >> 31
 
 
 @helper
 def fingerprint_of(key: int) -> int:
-    """Never zero, which is what an empty slot holds."""
+    """Never zero, which is what an empty entry holds."""
     return max(key >> 36 & m.FINGERPRINT_MASK, 1)
 
 
 @helper
 def fill_keys(state: State, scope: int, end: int, keys: NDArray[np.int64]) -> None:
-    """Hash the contexts that end at an address, one for each order, and fetch their rows."""
+    """Hash the contexts that end at an address, one for each order, and prefetch their sets."""
     key = scope
     back = 0
     for index in range(m.NUM_ORDERS):
@@ -40,86 +43,86 @@ def fill_keys(state: State, scope: int, end: int, keys: NDArray[np.int64]) -> No
             back += 1
             key = mix(key, load_token(end - back * TOKEN_BYTES))
         keys[index] = mix(key, index)
-        prefetch(state.slots.ctypes.data + row_of(state, keys[index]) * _ROW_BYTES)
+        prefetch(state.memory.ctypes.data + set_of(state, keys[index]) * _SET_BYTES)
 
 
 @helper
 def _overflow_index(state: State, key: int, token: int) -> int:
-    return row_of(state, mix(key, token + 2))
+    return set_of(state, mix(key, token + 2))
 
 
 @helper
 def overflow_total(state: State, key: int) -> int:
-    """How many successors of a context found its row full."""
+    """How many successors of a context found its set full."""
     return state.overflow[_overflow_index(state, key, _TOTAL)]
 
 
 @helper
-def _choose_slot(state: State, update: Record) -> None:
-    """First pass: find the successor's slot, or else the weakest, which it then challenges."""
+def _probe(state: State, update: Record) -> None:
+    """First pass: find the successor's entry, or else the least frequent as a victim."""
     token = update.value
-    row = row_of(state, update.key)
+    set_index = set_of(state, update.key)
     identity = fingerprint_of(update.key) << m.TOKEN_BITS | token
-    # Newcomers start from different ways, so that they seldom pick the same empty slot.
+    # New successors start from different ways, so that they seldom pick the same empty entry.
     start = mix(update.key, token) >> 40
-    weakest = 1 << 20
+    lowest = 1 << 20
     for step in range(m.WAYS):
         way = (start + step) & (m.WAYS - 1)
-        held = state.slots[row, way]
-        count = held >> m.COUNT_SHIFT
-        if held & m.IDENTITY_MASK == identity:
-            update.slot = row * m.WAYS + way
+        stored = state.memory[set_index, way]
+        count = stored >> m.COUNT_SHIFT
+        if stored & m.IDENTITY_MASK == identity:
+            update.entry = set_index * m.WAYS + way
             update.value = min(count + 1, m.MAX_COUNT) << m.COUNT_SHIFT | identity
             return
-        strength = count + (held != 0)
-        if strength < weakest:
-            weakest = strength
-            update.slot = row * m.WAYS + way
-    if weakest <= 1:  # empty, or aged down to a count of zero
+        priority = count + (stored != 0)
+        if priority < lowest:
+            lowest = priority
+            update.entry = set_index * m.WAYS + way
+    if lowest <= 1:  # empty, or aged down to a count of zero
         update.value = 1 << m.COUNT_SHIFT | identity
     else:
-        update.value = _CONTESTED << m.COUNT_SHIFT | identity
+        update.value = _OVERFLOWED << m.COUNT_SHIFT | identity
         state.overflow[_overflow_index(state, update.key, token)] += 1
         state.overflow[_overflow_index(state, update.key, _TOTAL)] += 1
 
 
 @helper
-def _claim_slot(state: State, update: Record) -> None:
-    """Second pass: the higher count keeps the slot."""
+def _write(state: State, update: Record) -> None:
+    """Second pass: the higher count keeps the entry."""
     value = update.value
-    if value >> m.COUNT_SHIFT == _CONTESTED:
+    if value >> m.COUNT_SHIFT == _OVERFLOWED:
         count = state.overflow[_overflow_index(state, update.key, value & m.TOKEN_MASK)]
         value |= min(count, m.MAX_COUNT) << m.COUNT_SHIFT
-    row, way = update.slot // m.WAYS, update.slot % m.WAYS
-    state.slots[row, way] = max(state.slots[row, way], value)
+    set_index, way = update.entry // m.WAYS, update.entry % m.WAYS
+    state.memory[set_index, way] = max(state.memory[set_index, way], value)
 
 
 @helper
-def remember(state: State, updates: NDArray[np.void], count: int) -> None:
+def insert(state: State, updates: NDArray[np.void], count: int) -> None:
     """Apply the first `count` updates, each a context's key with a successor as its value."""
     for index in range(count):
-        _choose_slot(state, updates[index])
+        _probe(state, updates[index])
     for index in range(count):
-        _claim_slot(state, updates[index])
+        _write(state, updates[index])
 
 
 @helper
 def age(state: State, tokens_before: int, tokens_after: int) -> None:
-    """Halve the counts in the rows that a rolling sweep passes between two times.
+    """Halve the counts in the sets that a clock hand passes between two token counts.
 
-    A successor whose count reaches zero still votes, but any newcomer may take its slot.
+    A successor whose count reaches zero still votes, but any other may evict it.
     """
-    rows = len(state.slots)
+    sets = len(state.memory)
     # A table too small for a half-life's tokens ages faster, or it would stay full of old text.
-    half_life = min(m.HALF_LIFE, rows // 2 + 1)
+    half_life = min(m.HALF_LIFE, sets // 2 + 1)
     start = tokens_before % half_life
-    first = start * rows // half_life
-    row = first
-    for _ in range((start + tokens_after - tokens_before) * rows // half_life - first):
+    first = start * sets // half_life
+    set_index = first
+    for _ in range((start + tokens_after - tokens_before) * sets // half_life - first):
         for way in range(m.WAYS):
-            held = state.slots[row, way]
-            state.slots[row, way] = (
-                held >> m.COUNT_SHIFT + 1 << m.COUNT_SHIFT | held & m.IDENTITY_MASK
+            stored = state.memory[set_index, way]
+            state.memory[set_index, way] = (
+                stored >> m.COUNT_SHIFT + 1 << m.COUNT_SHIFT | stored & m.IDENTITY_MASK
             )
-        state.overflow[row] >>= 1
-        row = row + 1 if row + 1 < rows else 0
+        state.overflow[set_index] >>= 1
+        set_index = set_index + 1 if set_index + 1 < sets else 0

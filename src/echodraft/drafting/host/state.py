@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting import model as m
+from echodraft.kernels.drafter import model as m
 
 TOKEN_BYTES = 4
 # Vector loads run up to two windows behind a position, so token arrays begin with padding.
 PADDING = 2 * m.WINDOW
 NO_TOKEN = -1
-# Finished requests wait for the next step with their last commit, unless they hold more than this.
-MAX_RETIRED_BYTES = 4 << 20
+# Finished requests keep their last tokens for the next step's commit, up to this size in all.
+MAX_FINISHED_BYTES = 4 << 20
 
 # One element of a structured array, as compiled code sees it.
 Record = Any
@@ -22,29 +22,29 @@ REQUEST = np.dtype(
         ("address", np.int64),  # of the request's first token
         ("length", np.int64),
         ("prompt_length", np.int64),
-        ("settled", np.int64),  # tokens before this one are in the shared memory
+        ("inserted", np.int64),  # tokens before this one are in the shared memory
         ("scope", np.int64),  # seeds every hash of the request's text
-        ("hits", np.int64),  # bit i: the best match foretold the token i back
-        # The last long copy: `copy_target` is where it broke off, `copy_source` what it had read.
+        ("hits", np.int64),  # bit i: the best match predicted the token i positions back
+        # The last long copy: `copy_target` is its first mismatch, `copy_source` the token expected.
         ("copy_source", np.int64),
         ("copy_target", np.int64),
         ("copy_length", np.int64),
-        # The last scan. Bit i of a mask stands for lane i.
-        ("scanned", np.int64),  # the length at that time, or -1 once it has been learned from
+        # The last scan. Bit i of a mask is match i.
+        ("scan_length", np.int64),  # the length at that time, or -1 once it has been learned from
         ("drafted", np.int64),
-        ("lanes", np.int64),
-        ("corpus_lanes", np.int64),
-        ("match_length", np.uint8, m.LANES),
-        ("similarity", np.uint8, m.LANES),
-        ("distance", np.int32, m.LANES),
+        ("matches", np.int64),
+        ("corpus_matches", np.int64),
+        ("match_length", np.uint8, m.NUM_MATCHES),
+        ("similarity", np.uint8, m.NUM_MATCHES),
+        ("distance", np.int32, m.NUM_MATCHES),
         ("seen", np.int32, 1 << m.SEEN_BITS),  # by token hash: one past its last position
     ],
     align=True,
 )
 
-CLOCKS = np.dtype(
+COUNTERS = np.dtype(
     [
-        ("tokens", np.int64),  # learned so far
+        ("tokens", np.int64),  # committed so far
         ("recent_steps", np.int64),
         ("recent_tokens", np.int64),
         ("recent_drafted", np.int64),
@@ -52,15 +52,15 @@ CLOCKS = np.dtype(
     ]
 )
 
-# What is known about the token at one position.
-BALLOT = np.dtype(
+# Scratch: one position's candidate tokens and their features, and the scan's ranking.
+CANDIDATES = np.dtype(
     [
         ("hidden", np.int16, (m.MAX_CANDIDATES + 1, m.HIDDEN)),
         ("num_candidates", np.int64),
         ("num_votes", np.int64),
         ("keys", np.int64, m.NUM_ORDERS),
         ("preload_keys", np.int64, m.NUM_ORDERS),
-        ("successors", np.int64, m.WAYS),  # of one context, as slots
+        ("successors", np.int64, m.WAYS),  # of one context, as entries of the memory
         ("tokens", np.int32, m.MAX_CANDIDATES),
         ("logits", np.int32, m.MAX_CANDIDATES),
         ("probabilities", np.int32, m.MAX_CANDIDATES),
@@ -69,8 +69,8 @@ BALLOT = np.dtype(
         ("position_features", np.int32, m.NUM_POSITION_FEATURES),
         ("vote_candidates", np.int32, m.MAX_VOTES),
         ("vote_features", np.int32, m.MAX_VOTES),
-        ("ranking", np.int64, m.RANKED_LANES),
-        ("sources", np.int64, m.LANES),
+        ("ranking", np.int64, m.RANKED_MATCHES),
+        ("match_ends", np.int64, m.NUM_MATCHES),
     ],
     align=True,
 )
@@ -82,26 +82,26 @@ NODE = np.dtype(
         ("parent", np.int32),
         ("probability", np.int32),
         ("depth", np.int32),
-        ("lanes", np.int64),
+        ("matches", np.int64),
     ]
 )
 
-# A pending change to one slot of the shared memory.
-UPDATE = np.dtype([("key", np.int64), ("slot", np.int64), ("value", np.int64)])
+# A pending change to one entry of the shared memory.
+UPDATE = np.dtype([("key", np.int64), ("entry", np.int64), ("value", np.int64)])
 
 
 class State(NamedTuple):
-    """All that the drafter knows. R is the capacity for requests and K the longest draft."""
+    """The drafter's state and scratch. R is the capacity for requests, K the longest draft."""
 
     requests: NDArray[np.void]  # [R] of REQUEST
-    continuations: NDArray[np.int32]  # [R, K, LANES]: what followed each match of the last scan
-    slots: NDArray[np.int64]  # [rows, WAYS]
-    overflow: NDArray[np.int32]  # [rows]: hashed counts of what found no slot
+    continuations: NDArray[np.int32]  # [R, K, NUM_MATCHES]: the tokens after each match
+    memory: NDArray[np.int64]  # [sets, WAYS]
+    overflow: NDArray[np.int32]  # [sets]: hashed counts of what found no entry
     embeddings: NDArray[np.int16]  # [NUM_FEATURES + 1, HIDDEN]; the last row is the output layer
-    learned: NDArray[np.int32]  # [NUM_WEIGHTS, 4]: weight, gradient, squares, touched
+    weights: NDArray[np.int32]  # [NUM_WEIGHTS, 4]: weight, gradient, squares, touched
     touched: NDArray[np.int32]  # [NUM_WEIGHTS]: the weights that have a gradient pending
-    clocks: NDArray[np.void]  # [1] of CLOCKS
-    ballot: NDArray[np.void]  # [1] of BALLOT
+    counters: NDArray[np.void]  # [1] of COUNTERS
+    candidates: NDArray[np.void]  # [1] of CANDIDATES
     nodes: NDArray[np.void]  # [(K + 1) * (MAX_CANDIDATES + 1)] of NODE
     path: NDArray[np.int32]  # [WINDOW + K]: the last tokens, then a path through the draft
     vocab_size: int
@@ -109,7 +109,7 @@ class State(NamedTuple):
 
 
 def request_bytes(length: int) -> int:
-    """The room that a request of `length` tokens takes."""
+    """The bytes that a request of `length` tokens takes."""
     return (PADDING + length) * TOKEN_BYTES + REQUEST.itemsize
 
 

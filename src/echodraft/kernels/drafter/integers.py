@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from echodraft.drafting import model as m
+from echodraft.kernels.drafter import model as m
 from echodraft.kernels.drafter import state as s
 
 
@@ -28,7 +28,7 @@ def octave(value):
 
 @triton.jit
 def bucket(state, value):
-    return tl.load(state.tables + s.BUCKET_TABLE + tl.minimum(value, s.LAST_BUCKET))
+    return tl.load(state.constants + s.BUCKET_TABLE + tl.minimum(value, s.LAST_BUCKET))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The tensors that the kernels work on, and their layouts.
 
-A request lives in a slot. A row is its place in one step's batch, and owns that step's scratch.
+A request's `req_index` is its row in the token history, and indexes its state. Its `row` is its
+place in one step's batch, and indexes that step's scratch.
 """
 
 import hashlib
@@ -10,43 +11,43 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from echodraft.drafting import model as m
+from echodraft.kernels.drafter import model as m
 
 # The fields of a request, as in `drafting/host/state.py`.
-SCOPE, PROMPT_LENGTH, SETTLED, HITS, SCANNED, DRAFTED = range(6)
+SCOPE, PROMPT_LENGTH, INSERTED, HITS, SCAN_LENGTH, DRAFTED = range(6)
 COPY_SOURCE, COPY_TARGET, COPY_LENGTH = range(6, 9)
 REQUEST_FIELDS = 16
 
-# The fields of a lane. A distance of zero marks one that is not in use.
-DISTANCE, MATCH_LENGTH, SIMILARITY = (field * m.LANES for field in range(3))
-LANE_FIELDS = 3 * m.LANES
+# The fields of a match. A distance of zero marks one that is not in use.
+DISTANCE, MATCH_LENGTH, SIMILARITY = (field * m.NUM_MATCHES for field in range(3))
+MATCH_FIELDS = 3 * m.NUM_MATCHES
 
-# The clocks. The sweep runs from the tokens learned before a round to those learned after it.
+# The counters. SWEEP_FROM and SWEEP_TO are TOKENS before and after the last chunk, for ageing.
 TOKENS, SWEEP_FROM, SWEEP_TO, RECENT_STEPS, RECENT_TOKENS, RECENT_DRAFTED, NUM_TOUCHED = range(7)
-NUM_CLOCKS = 7
+NUM_COUNTERS = 7
 
-# The fields of a learned weight.
+# The fields of an online weight.
 WEIGHT, GRADIENT, SQUARES, TOUCHED = range(4)
 WEIGHT_FIELDS = 4
 
 ORDER_TILE = triton.next_power_of_2(m.NUM_ORDERS)
 MAX_ORDER = max(m.ORDERS)
-UPDATE_FIELD = m.ROUND_TOKENS * ORDER_TILE
+UPDATE_FIELD = m.CHUNK_TOKENS * ORDER_TILE
 
-# A ballot is a table with a line for each candidate and a column for each kind of vote, which
+# A table is a table with a line for each candidate and a column for each kind of vote, which
 # holds a feature or NO_VOTE. Its last line holds the features of the position. After the table
 # come the candidates' tokens and their logits.
 CANDIDATES = triton.next_power_of_2(m.MAX_CANDIDATES + 1)
 HISTORY_VOTES, COPY_VOTES, SEEN_VOTE, TOKEN_VOTES, MEMORY_VOTES = 0, 6, 10, 11, 13
 COLUMNS = triton.next_power_of_2(max(MEMORY_VOTES + 2 * m.NUM_ORDERS, m.NUM_POSITION_FEATURES))
 NO_VOTE = -1
-POSITION_LINE = (CANDIDATES - 1) * COLUMNS
+POSITION_FEATURES = (CANDIDATES - 1) * COLUMNS
 CANDIDATE_TOKENS = CANDIDATES * COLUMNS
 LOGITS = CANDIDATE_TOKENS + CANDIDATES
-BALLOT_SIZE = LOGITS + CANDIDATES
+TABLE_SIZE = LOGITS + CANDIDATES
 
 SCAN_BLOCK = 2048  # positions that a program tests at once
-SCAN_PARTS = 16  # the most programs that scan one request
+SCAN_SPLITS = 16  # the most programs that scan one request
 
 LAST_BUCKET = len(m.BUCKETS) - 1
 LAST_EXP = len(m.EXP_TABLE) - 1
@@ -60,46 +61,37 @@ CONSTANTS_DIGEST = hashlib.sha256(
 class History(NamedTuple):
     """The requests' tokens, where their owner keeps them. The kernels only read them."""
 
-    tokens: torch.Tensor  # [slots, stride] of int32
-    lengths: torch.Tensor  # [slots] of int32
+    tokens: torch.Tensor  # [max_num_reqs, stride] of int32
+    lengths: torch.Tensor  # [max_num_reqs] of int32
     stride: int
 
 
 class State(NamedTuple):
-    """All that the drafter knows, and its scratch. K is the longest draft."""
+    """The drafter's state and scratch. K is the longest draft."""
 
-    requests: torch.Tensor  # [slots, REQUEST_FIELDS] of int64
-    lanes: torch.Tensor  # [slots, LANE_FIELDS] of int32: the matches of the last scan
-    seen: torch.Tensor  # [slots, 1 << SEEN_BITS] of int32
-    memory: torch.Tensor  # [memory_rows, WAYS] of int64
-    overflow: torch.Tensor  # [memory_rows] of int32
-    learned: torch.Tensor  # [NUM_WEIGHTS, WEIGHT_FIELDS] of int32
+    requests: torch.Tensor  # [max_num_reqs, REQUEST_FIELDS] of int64
+    matches: torch.Tensor  # [max_num_reqs, MATCH_FIELDS] of int32: the matches of the last scan
+    seen: torch.Tensor  # [max_num_reqs, 1 << SEEN_BITS] of int32
+    memory: torch.Tensor  # [memory_sets, WAYS] of int64
+    overflow: torch.Tensor  # [memory_sets] of int32
+    weights: torch.Tensor  # [NUM_WEIGHTS, WEIGHT_FIELDS] of int32
     touched: torch.Tensor  # [NUM_WEIGHTS] of int32: the weights with a gradient, in any order
-    clocks: torch.Tensor  # [NUM_CLOCKS] of int64
+    counters: torch.Tensor  # [NUM_COUNTERS] of int64
     embeddings: torch.Tensor  # [NUM_FEATURES + 1, HIDDEN] of int16
-    tables: torch.Tensor  # of int32: see TABLES
-    ballots: torch.Tensor  # [rows, BALLOT_SIZE] of int32
-    updates: torch.Tensor  # [rows, 3, UPDATE_FIELD] of int64: slot, value, overflow index
-    rankings: torch.Tensor  # [rows, SCAN_PARTS, LANES] of int64
+    constants: torch.Tensor  # of int32: see CONSTANTS
+    feature_tables: torch.Tensor  # [rows, TABLE_SIZE] of int32
+    updates: torch.Tensor  # [rows, 3, UPDATE_FIELD] of int64: entry, value, overflow index
+    rankings: torch.Tensor  # [rows, SCAN_SPLITS, NUM_MATCHES] of int64
     paths: torch.Tensor  # [rows, WINDOW + K] of int32: the last tokens, then the draft
     # These are `tl.constexpr`.
-    memory_rows: Any
+    memory_sets: Any
     vocab_size: Any
     max_draft_tokens: Any
     preloaded: Any
     constants_digest: Any
 
 
-class Drafts(NamedTuple):
-    """A step's drafts, by row. Past a draft's length, everything is zero."""
-
-    lengths: torch.Tensor  # [rows] of int32
-    tokens: torch.Tensor  # [rows, K] of int64
-    probabilities: torch.Tensor  # [rows, K] of int32: Q15 chance to be reached and accepted
-    confidences: torch.Tensor  # [rows, K] of float32: chance to be accepted once reached
-
-
-TABLES = [*m.ORDERS, *[0] * (ORDER_TILE - m.NUM_ORDERS), *m.BUCKETS, *m.EXP_TABLE, *m.RATE_TABLE]
+CONSTANTS = [*m.ORDERS, *[0] * (ORDER_TILE - m.NUM_ORDERS), *m.BUCKETS, *m.EXP_TABLE, *m.RATE_TABLE]
 BUCKET_TABLE = ORDER_TILE
 EXP_TABLE = BUCKET_TABLE + len(m.BUCKETS)
 RATE_TABLE = EXP_TABLE + len(m.EXP_TABLE)

@@ -1,24 +1,24 @@
-"""Fill a ballot: the candidates for one position, each with the features of its votes."""
+"""Fill a table: the candidates for one position, each with the features of its votes."""
 
 import triton
 import triton.language as tl
 
-from echodraft.drafting import model as m
+from echodraft.kernels.drafter import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.integers import bit_length, bucket, mix, octave, seen_index
-from echodraft.kernels.drafter.memory import context_keys, fingerprint_of, overflow_index, row_of
+from echodraft.kernels.drafter.memory import context_keys, fingerprint_of, overflow_index, set_of
 
 
 @triton.jit
-def continuations(tokens, scanned, distance, depth):
-    """What each lane's match goes on with. A copy runs on into the draft, which repeats it."""
-    position = scanned - distance + depth % tl.maximum(distance, 1)
+def continuations(tokens, scan_length, distance, depth):
+    """What each match's match goes on with. A copy runs on into the draft, which repeats it."""
+    position = scan_length - distance + depth % tl.maximum(distance, 1)
     return tl.load(tokens + position, mask=distance > 0, other=-1)
 
 
 @triton.jit
-def _share(part, whole):
-    return part * (m.NUM_SHARES - 1) // tl.maximum(whole, 1)
+def _share(split, whole):
+    return split * (m.NUM_SHARES - 1) // tl.maximum(whole, 1)
 
 
 @triton.jit
@@ -38,25 +38,25 @@ def _number_candidates(token, valid):
 
 
 @triton.jit
-def _history_votes(state, ballot, lanes, line, token, valid, alive, depth, output_length):
-    """The votes of the ranked lanes. Of those that agree, the first casts them."""
-    lane = tl.arange(0, m.LANES)
-    distance = tl.load(lanes + s.DISTANCE)
-    match_length = tl.load(lanes + s.MATCH_LENGTH)
-    similarity = bucket(state, tl.load(lanes + s.SIMILARITY))
-    live = alive & (lane < m.RANKED_LANES)
-    leads = lane == tl.min(tl.where(live, lane, m.LANES))
+def _history_votes(state, table, matches, line, token, valid, alive, depth, output_length):
+    """The votes of the ranked matches. Of those that agree, the first casts them."""
+    match = tl.arange(0, m.NUM_MATCHES)
+    distance = tl.load(matches + s.DISTANCE)
+    match_length = tl.load(matches + s.MATCH_LENGTH)
+    similarity = bucket(state, tl.load(matches + s.SIMILARITY))
+    live = alive & (match < m.RANKED_MATCHES)
+    leads = match == tl.min(tl.where(live, match, m.NUM_MATCHES))
     best = live & (match_length == tl.max(tl.where(leads, match_length, 0)))
     num_live, num_best = tl.sum(live.to(tl.int32)), tl.sum(best.to(tl.int32))
     length = bucket(state, match_length + depth)
-    position = ballot + s.POSITION_LINE
+    position = table + s.POSITION_FEATURES
     tl.store(position + 3, m.F_BEST_MATCH + tl.max(tl.where(leads, length, 0)))
     tl.store(position + 4, m.F_LIVE_MATCHES + bucket(state, num_live))
     tl.store(position + 5, m.F_BEST_MATCHES + bucket(state, num_best))
     tl.store(position + 6, m.F_BEST_SIMILARITY + tl.max(tl.where(leads, similarity, 0)))
 
     voters = (token[:, None] == token[None, :]) & live[None, :]
-    casts = valid & (tl.min(tl.where(voters, lane[None, :], m.LANES), 1) == lane)
+    casts = valid & (tl.min(tl.where(voters, match[None, :], m.NUM_MATCHES), 1) == match)
     votes = tl.sum(voters.to(tl.int32), 1)
     best_votes = tl.sum((voters & best[None, :]).to(tl.int32), 1)
     nearest = tl.min(tl.where(voters, distance[None, :], distance[:, None]), 1)
@@ -74,15 +74,17 @@ def _history_votes(state, ballot, lanes, line, token, valid, alive, depth, outpu
 
 
 @triton.jit
-def _copy_votes(state, ballot, request, line, valid, alive, length, scanned):
-    lane = tl.arange(0, m.LANES)
-    copy = lane - m.RANKED_LANES
+def _copy_votes(state, table, request, line, valid, alive, length, scan_length):
+    match = tl.arange(0, m.NUM_MATCHES)
+    copy = match - m.RANKED_MATCHES
     strength = tl.max(tl.where(alive & (copy >= 0), tl.load(request + s.COPY_LENGTH), 0))
-    tl.store(ballot + s.POSITION_LINE + 9, m.F_COPY_STATE + bucket(state, strength))
-    age = bucket(state, scanned - tl.load(request + s.COPY_TARGET))
+    tl.store(table + s.POSITION_FEATURES + 9, m.F_COPY_STATE + bucket(state, strength))
+    age = bucket(state, scan_length - tl.load(request + s.COPY_TARGET))
     line += s.COPY_VOTES + 2 * copy
     casts = valid & (copy >= 0)
-    tl.store(line, tl.where(lane == m.ALIGNED_LANE, m.F_ALIGNED, m.F_RESUMED) + length, mask=casts)
+    tl.store(
+        line, tl.where(match == m.ALIGNED_MATCH, m.F_ALIGNED, m.F_RESUMED) + length, mask=casts
+    )
     tl.store(line + 1, m.F_COPY_AGE + copy * m.NUM_BUCKETS + age, mask=casts)
 
 
@@ -98,37 +100,37 @@ def _look_up(state, key):
     """Each order's ways: which hold a successor, its token and count, and the order's total."""
     entry = tl.arange(0, s.ORDER_TILE * m.WAYS)
     order = entry // m.WAYS
-    held = tl.load(state.memory + row_of(state, key) * m.WAYS + entry % m.WAYS)
-    mine = (order < m.NUM_ORDERS) & (
-        held >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint_of(key)
+    stored = tl.load(state.memory + set_of(state, key) * m.WAYS + entry % m.WAYS)
+    hit = (order < m.NUM_ORDERS) & (
+        stored >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint_of(key)
     )
-    times = (held >> m.COUNT_SHIFT).to(tl.int32)
-    crowded = _sum_ways(mine.to(tl.int32)) >= m.WAYS - 2
+    times = (stored >> m.COUNT_SHIFT).to(tl.int32)
+    crowded = _sum_ways(hit.to(tl.int32)) >= m.WAYS - 2
     spilled = tl.load(state.overflow + overflow_index(state, key, -1), mask=crowded, other=0)
-    total = _sum_ways(tl.where(mine, tl.maximum(2 * times, 1), 0)) + 2 * spilled
-    return mine, (held & m.TOKEN_MASK).to(tl.int32), times, total
+    total = _sum_ways(tl.where(hit, tl.maximum(2 * times, 1), 0)) + 2 * spilled
+    return hit, (stored & m.TOKEN_MASK).to(tl.int32), times, total
 
 
 @triton.jit
-def _add_preloaded(state, key, mine, token, times, total):
+def _add_preloaded(state, key, hit, token, times, total):
     """A successor that the scope knows adds its count. A new one joins if its way is free."""
     found, found_token, found_times, found_total = _look_up(state, key)
     tile: tl.constexpr = (s.ORDER_TILE, m.WAYS)
-    own = tl.reshape(tl.where(mine, token, -1), tile)
+    own = tl.reshape(tl.where(hit, token, -1), tile)
     same = own[:, :, None] == tl.reshape(tl.where(found, found_token, -2), tile)[:, None, :]
     added = tl.sum(tl.where(same, tl.reshape(found_times, tile)[:, None, :], 0), 2)
     known = tl.reshape(tl.max(same.to(tl.int32), 1), token.shape) > 0
     times = tl.minimum(times + tl.reshape(added, token.shape), m.MAX_COUNT)
     return (
-        mine | found & ~known,
-        tl.where(mine, token, found_token),
-        tl.where(mine, times, found_times),
+        hit | found & ~known,
+        tl.where(hit, token, found_token),
+        tl.where(hit, times, found_times),
         total + found_total,
     )
 
 
 @triton.jit
-def _memory_votes(state, ballot, scope, end, position, lane_token, lane_number, from_history):
+def _memory_votes(state, table, scope, end, position, match_token, match_number, from_history):
     """The votes of each order's successors. Returns the number of candidates with theirs."""
     entry = tl.arange(0, s.ORDER_TILE * m.WAYS)
     order = entry // m.WAYS
@@ -136,31 +138,33 @@ def _memory_votes(state, ballot, scope, end, position, lane_token, lane_number, 
     total = tl.zeros_like(entry)
     spread = tl.zeros_like(entry)
     count = from_history
-    if state.memory_rows > 0:
+    if state.memory_sets > 0:
         if state.preloaded:
             # One pass hashes both seeds, in different ways. Two would not fit the registers.
             way = entry % m.WAYS
             seeds = tl.where(way == 0, scope, tl.full((), m.PRELOAD_SEED, tl.int64))
             keys = context_keys(state, seeds, end, position, order)
-            mine, token, times, total = _look_up(state, _sum_ways(tl.where(way == 0, keys, 0)))
+            hit, token, times, total = _look_up(state, _sum_ways(tl.where(way == 0, keys, 0)))
             key = _sum_ways(tl.where(way == 1, keys, 0))
-            mine, token, times, total = _add_preloaded(state, key, mine, token, times, total)
+            hit, token, times, total = _add_preloaded(state, key, hit, token, times, total)
         else:
             key = context_keys(state, scope, end, position, order)
-            mine, token, times, total = _look_up(state, key)
-        spread = _sum_ways(mine.to(tl.int32))
-        known = tl.max(tl.where(token[:, None] == lane_token[None, :], lane_number[None, :], -1), 1)
-        fresh, num_fresh = _number_candidates(token, mine & (known < 0))
+            hit, token, times, total = _look_up(state, key)
+        spread = _sum_ways(hit.to(tl.int32))
+        known = tl.max(
+            tl.where(token[:, None] == match_token[None, :], match_number[None, :], -1), 1
+        )
+        fresh, num_fresh = _number_candidates(token, hit & (known < 0))
         number = tl.where(known < 0, from_history + fresh, known)
         count += num_fresh
-        tl.store(ballot + s.CANDIDATE_TOKENS + number, token, mask=mine)
-        line = ballot + number * s.COLUMNS + s.MEMORY_VOTES + 2 * order
+        tl.store(table + s.CANDIDATE_TOKENS + number, token, mask=hit)
+        line = table + number * s.COLUMNS + s.MEMORY_VOTES + 2 * order
         share = bucket(state, tl.maximum(2 * times, 1) * 64 // tl.maximum(total, 1))
-        tl.store(line, m.F_ORDER_COUNT + order * m.NUM_BUCKETS + bucket(state, times), mask=mine)
-        tl.store(line + 1, m.F_ORDER_SHARE + order * m.NUM_BUCKETS + share, mask=mine)
+        tl.store(line, m.F_ORDER_COUNT + order * m.NUM_BUCKETS + bucket(state, times), mask=hit)
+        tl.store(line + 1, m.F_ORDER_SHARE + order * m.NUM_BUCKETS + share, mask=hit)
 
     size = bucket(state, total) + tl.minimum(bit_length(total >> 7), 4)
-    features = ballot + s.POSITION_LINE + 10 + 2 * order
+    features = table + s.POSITION_FEATURES + 10 + 2 * order
     tl.store(features, m.F_ORDER_TOTAL + order * (m.NUM_BUCKETS + 4) + size, mask=used)
     tl.store(features + 1, m.F_ORDER_SPREAD + order * (m.WAYS + 1) + spread, mask=used)
     return count
@@ -173,25 +177,25 @@ def _token_weight(scope, kind, token):
 
 
 @triton.jit
-def gather_votes(state, ballot, slot, depth, token, alive, end):
-    """Fill `ballot` for the token `depth` places past a request's last scan.
+def gather_votes(state, table, req_index, depth, token, alive, end):
+    """Fill `table` for the token `depth` places past a request's last scan.
 
-    `token` [LANES] is what each lane foretells, `alive` [LANES] whether it has been right so far,
-    and `end` points just past a copy of the text up to the position. Returns the number of
-    candidates, their tokens [CANDIDATES], and the index of the position's own weight.
+    `token` [NUM_MATCHES] is what each match predicts, and `alive` [NUM_MATCHES] whether it has been
+    right so far. `end` points just past a copy of the text up to the position. Returns the number
+    of candidates, their tokens [CANDIDATES], and the index of the position's own weight.
     """
-    request = state.requests + slot * s.REQUEST_FIELDS
+    request = state.requests + req_index * s.REQUEST_FIELDS
     scope = tl.load(request + s.SCOPE)
     hits = tl.load(request + s.HITS)
-    scanned = tl.load(request + s.SCANNED).to(tl.int32)
-    output_length = scanned - tl.load(request + s.PROMPT_LENGTH).to(tl.int32)
-    position = scanned + depth
+    scan_length = tl.load(request + s.SCAN_LENGTH).to(tl.int32)
+    output_length = scan_length - tl.load(request + s.PROMPT_LENGTH).to(tl.int32)
+    position = scan_length + depth
 
-    # The ballot is how a program's warps hand values to each other, hence the barriers.
+    # The table is how a program's warps hand values to each other, hence the barriers.
     tl.debug_barrier()
-    tl.store(ballot + tl.arange(0, s.CANDIDATES * s.COLUMNS), s.NO_VOTE)
+    tl.store(table + tl.arange(0, s.CANDIDATES * s.COLUMNS), s.NO_VOTE)
     tl.debug_barrier()
-    features = ballot + s.POSITION_LINE
+    features = table + s.POSITION_FEATURES
     tl.store(features, m.F_DEPTH + bucket(state, depth))
     tl.store(features + 1, m.F_OUTPUT_LENGTH + octave(output_length + depth))
     tl.store(features + 2, m.F_HISTORY_LENGTH + octave(position))
@@ -200,23 +204,23 @@ def gather_votes(state, ballot, slot, depth, token, alive, end):
 
     valid = alive & (token >= 0) & (token < state.vocab_size)
     number, from_history = _number_candidates(token, valid)
-    tl.store(ballot + s.CANDIDATE_TOKENS + number, token, mask=valid)
-    line = ballot + number * s.COLUMNS
-    lanes = state.lanes + slot * s.LANE_FIELDS + tl.arange(0, m.LANES)
-    length = _history_votes(state, ballot, lanes, line, token, valid, alive, depth, output_length)
-    _copy_votes(state, ballot, request, line, valid, alive, length, scanned)
+    tl.store(table + s.CANDIDATE_TOKENS + number, token, mask=valid)
+    line = table + number * s.COLUMNS
+    matches = state.matches + req_index * s.MATCH_FIELDS + tl.arange(0, m.NUM_MATCHES)
+    length = _history_votes(state, table, matches, line, token, valid, alive, depth, output_length)
+    _copy_votes(state, table, request, line, valid, alive, length, scan_length)
     number = tl.where(valid, number, -1)
-    count = _memory_votes(state, ballot, scope, end, position, token, number, from_history)
+    count = _memory_votes(state, table, scope, end, position, token, number, from_history)
     tl.debug_barrier()
 
     candidate = tl.arange(0, s.CANDIDATES)
     real = candidate < count
-    tokens = tl.load(ballot + s.CANDIDATE_TOKENS + candidate, mask=real, other=0)
+    tokens = tl.load(table + s.CANDIDATE_TOKENS + candidate, mask=real, other=0)
     previous = tl.load(end - 1, mask=position > 0, other=m.PADDING_TOKEN)
-    seen = tl.load(state.seen + (slot << m.SEEN_BITS) + seen_index(tokens))
-    gap = tl.where(seen > 0, tl.minimum(scanned - seen + 1, m.SEEN_SPAN), m.SEEN_SPAN)
+    seen = tl.load(state.seen + (req_index << m.SEEN_BITS) + seen_index(tokens))
+    gap = tl.where(seen > 0, tl.minimum(scan_length - seen + 1, m.SEEN_SPAN), m.SEEN_SPAN)
     source = (candidate < from_history).to(tl.int32)
-    lines = ballot + candidate * s.COLUMNS
+    lines = table + candidate * s.COLUMNS
     tl.store(lines + s.SEEN_VOTE, m.F_SEEN + octave(gap), mask=real)
     tl.store(lines + s.TOKEN_VOTES, _token_weight(scope, 1 + source, tokens), mask=real)
     tl.store(lines + s.TOKEN_VOTES + 1, _token_weight(scope, 3 + source, previous), mask=real)

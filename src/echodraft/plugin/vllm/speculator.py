@@ -16,6 +16,7 @@ from vllm.triton_utils import HAS_TRITON
 from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
+from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, TokenHistory, make_device_backend
 from echodraft.drafting.config import MAX_VOCAB_SIZE, DraftConfig
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
@@ -29,7 +30,6 @@ from echodraft.plugin.vllm.hooks import RUNNER_HOOKS, SAMPLING_HOOKS, TRIM_HOOKS
 from echodraft.plugin.vllm.planner import Planner
 from echodraft.plugin.vllm.sampling import LOSSLESS_METHODS
 from echodraft.plugin.vllm.scope import scope_of
-from echodraft.plugin.vllm.sources import HostSource, Proposal, TritonSource
 from echodraft.plugin.vllm.trimming import Trimming, choose_trimming
 
 logger = logging.getLogger("vllm.echodraft")  # under vLLM's, for its handler and level
@@ -86,12 +86,11 @@ class EchodraftSpeculator(BaseSpeculator):
             memory_mb=flags.memory_mb,
             vocab_size=min(req_states.vocab_size, MAX_VOCAB_SIZE),
         )
-        source = TritonSource if backend == "triton" else HostSource
-        history = req_states.all_token_ids.gpu, req_states.total_len.gpu
+        history = TokenHistory(req_states.all_token_ids.gpu, req_states.total_len.gpu)
         preload = shared_preload(
             flags, partial(tokenizer_of, vllm_config.model_config), get_tp_group()
         )
-        self._source = source(config, *history, preload)
+        self._drafter = make_device_backend(backend, config, history, preload)
         self._shape = (req_states.max_num_reqs, self._depth)
         self.num_valid_draft_tokens = torch.zeros(self._shape[0], dtype=torch.int32, device=device)
         self.draft_token_confidence_probs = torch.zeros(self._shape, device=device)
@@ -110,7 +109,7 @@ class EchodraftSpeculator(BaseSpeculator):
             f"up to {self._depth} draft tokens on the {backend} backend, token cost "
             f"{'measured' if flags.token_cost is None else flags.token_cost}, "
             f"{describe_memory(flags, preload)}",
-            f"{self._source.device_bytes / 2**20:.0f} MiB of device memory in all",
+            f"{self._drafter.device_bytes / 2**20:.0f} MiB of device memory in all",
             *describe_capacity(vllm_config),
         ]
 
@@ -146,7 +145,7 @@ class EchodraftSpeculator(BaseSpeculator):
         elif self.warming_up:
             self.warming_up = False
             self.reset_state()
-        self._source.open(req_index, new_req_data.prefill_token_ids, scope_of(new_req_data))
+        self._drafter.start(req_index, new_req_data.prefill_token_ids, scope_of(new_req_data))
         self.num_valid_draft_tokens[req_index].zero_()
         self._unread[req_index] = 0
         self.planner.forget(req_index)
@@ -162,7 +161,7 @@ class EchodraftSpeculator(BaseSpeculator):
         if not self._saw_warm_up:
             return
         self._saw_warm_up = False
-        self._source.clear_memory()
+        self._drafter.clear_memory()
         self.planner.take_in(self._feed.receive(leave=0))
         self.planner = self._make_planner()
 
@@ -235,13 +234,19 @@ class EchodraftSpeculator(BaseSpeculator):
         one_width = self._has_graphs or self.support.shape is Shape.UNIFORM
         return self.planner.drafting_cost(batch.num_reqs, one_width)
 
-    def _draft(self, batch: Any, num_sampled: torch.Tensor, cost: float, limit: int) -> Proposal:
-        most_new = int(self._unread[batch.idx_mapping_np].max())
-        self._unread[batch.idx_mapping_np] = 0
-        proposal = self._source.propose(batch, num_sampled, most_new, cost, limit)
-        self.num_valid_draft_tokens.index_copy_(
-            0, batch.idx_mapping, proposal.num_valid_draft_tokens
+    def _draft(
+        self, batch: Any, num_sampled: torch.Tensor, cost: float, limit: int
+    ) -> DeviceDrafts:
+        requests = DeviceBatch(
+            batch.idx_mapping,
+            batch.idx_mapping_np,
+            num_sampled,
+            max_uncommitted=int(self._unread[batch.idx_mapping_np].max()),
+            max_seq_len=int(batch.seq_lens_cpu_upper_bound.numpy().max()),
         )
+        self._unread[batch.idx_mapping_np] = 0
+        proposal = self._drafter.propose(requests, cost, limit)
+        self.num_valid_draft_tokens.index_copy_(0, batch.idx_mapping, proposal.lengths)
         self.draft_token_confidence_probs = proposal.confidences
         return proposal
 

@@ -1,4 +1,4 @@
-"""What the models share: each running request's tokens."""
+"""What the models of the stock drafters share: each running request's tokens."""
 
 from array import array
 from collections.abc import Hashable, Iterable

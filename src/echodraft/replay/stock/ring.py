@@ -1,4 +1,4 @@
-"""Recent text in a ring of fixed size, which is a power of two.
+"""Recent text in a ring buffer of fixed size, which is a power of two.
 
 An index into the ring may go stale. That does no harm, since every match is checked on the tokens.
 """

@@ -1,0 +1,140 @@
+"""The one interface to the drafter, and the factories that choose a backend by name.
+
+Either backend serves either kind of caller. One pairing of each is direct, and the other is an
+adapter around it, so `Drafter`, `doctor` and the engines all run the same drafting code.
+
+    The caller has        Factory               "host"          "triton"
+    token ids             make_backend          HostBackend     HistoryWriter
+    a history on device   make_device_backend   HistoryReader   TritonBackend
+
+Backends are imported when they are made, so that `import echodraft` loads no compiler and no torch.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.draft import DraftBatch
+from echodraft.drafting.preload import Preload
+from echodraft.drafting.tokens import TokenIds
+
+if TYPE_CHECKING:
+    import torch
+
+    from echodraft.drafting.host.corpus import Corpus
+
+_Id = TypeVar("_Id", contravariant=True)
+_Batch = TypeVar("_Batch", contravariant=True)
+_Drafts = TypeVar("_Drafts", covariant=True)
+
+
+class Backend(Protocol[_Id, _Batch, _Drafts]):
+    """A drafter's state and its steps. The same tokens give the same drafts on every backend."""
+
+    @property
+    def device_bytes(self) -> int:
+        """The device memory that it has allocated."""
+
+    def start(self, request_id: _Id, prompt_ids: TokenIds, scope: str, /) -> None:
+        """Begin a request. `scope` is its cache namespace."""
+
+    def propose(self, batch: _Batch, token_cost: float, max_tokens: int, /) -> _Drafts:
+        """Commit the tokens that are new since the last call, learn from them, and draft."""
+
+    def finish(self, request_id: _Id, /) -> None:
+        """End a request."""
+
+    def set_corpora(self, corpora: Sequence["Corpus"], /) -> None:
+        """Draft from these external corpora and no others. Only "host" takes any."""
+
+    def clear_memory(self) -> None:
+        """Reset the n-gram cache and the online weights, and insert the preloaded text again."""
+
+
+class TokenBackend(Backend[Hashable, Iterable[Hashable], DraftBatch], Protocol):
+    """For a caller that has token ids on the host. A batch is a list of request ids."""
+
+    def extend(self, request_id: Hashable, token_ids: TokenIds, /) -> None:
+        """Append tokens. The next `propose` commits them, even if the request has finished."""
+
+
+class TokenHistory(NamedTuple):
+    """Every request's prompt and output, where an engine keeps them. A backend only reads them."""
+
+    tokens: "torch.Tensor"  # [max_num_reqs, max_model_len] of int32
+    lengths: "torch.Tensor"  # [max_num_reqs] of int32
+
+
+class DeviceBatch(NamedTuple):
+    """The requests of one step. The host needs to know only bounds on their lengths."""
+
+    req_indices: "torch.Tensor"  # [num_reqs]: distinct rows of the history
+    req_indices_np: NDArray[np.integer[Any]]  # the same, on the host
+    num_sampled: "torch.Tensor"  # [num_reqs]: where it is 0, tokens are committed but not drafted
+    max_uncommitted: int  # no request has gained more tokens since its start or its last batch
+    max_seq_len: int  # an estimate: it sizes a launch grid, and changes no draft
+
+
+class DeviceDrafts(NamedTuple):
+    """Chains in batch order, zero past their lengths. The next `propose` may overwrite them."""
+
+    lengths: "torch.Tensor"  # [num_reqs] of int32
+    tokens: "torch.Tensor"  # [num_reqs, max_draft_tokens] of int64
+    probabilities: "torch.Tensor"  # the same of int32, Q15: P(it and all before it are accepted)
+    confidences: "torch.Tensor"  # the same of float32: P(it is accepted | all before it are)
+
+
+# For an engine that appends to a `TokenHistory` itself. A request's id is its row there. Its prompt
+# must be in that row by its first batch, and tokens that it gains after its last batch are not
+# read. Starting a request in a row finishes the one that was there.
+DeviceBackend = Backend[int, DeviceBatch, DeviceDrafts]
+
+
+def make_backend(name: str, config: DraftConfig, preload: Preload | None = None) -> TokenBackend:
+    """A backend that is handed token ids, and returns drafts on the host."""
+    _check_name(name)
+    if name == "host":
+        from echodraft.drafting.host.backend import HostBackend
+
+        return HostBackend(config, preload)
+    if config.shape != "chain":
+        raise ValueError("the 'triton' backend drafts only chains: use 'host' for a tree")
+    with _naming_missing_packages(name):
+        from echodraft.drafting.device.history_writer import HistoryWriter
+    return HistoryWriter(config, preload)
+
+
+def make_device_backend(
+    name: str, config: DraftConfig, history: TokenHistory, preload: Preload | None = None
+) -> DeviceBackend:
+    """A backend that reads `history`, and returns chains on its device.
+
+    A step of "triton" neither synchronizes nor allocates. A step of "host" synchronizes once.
+    """
+    _check_name(name)
+    if config.shape != "chain":
+        raise ValueError("only chains are drafted from a history on the device")
+    if name == "host":
+        from echodraft.drafting.host.history_reader import HistoryReader
+
+        return HistoryReader(config, history, preload)
+    with _naming_missing_packages(name):
+        from echodraft.drafting.device.backend import TritonBackend
+    return TritonBackend(config, history, preload)
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or name not in ("host", "triton"):
+        raise ValueError(f"backend must be 'host' or 'triton', got {name!r}")
+
+
+@contextmanager
+def _naming_missing_packages(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ValueError(f"the {name!r} backend needs {error.name}: install it") from error

@@ -1,0 +1,145 @@
+"""The Triton backend as a `TokenBackend`: it keeps a history on the device, as an engine does."""
+
+import copy
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, TokenHistory
+from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.device.backend import TritonBackend
+from echodraft.drafting.draft import DraftBatch
+from echodraft.drafting.host.state import MAX_FINISHED_BYTES, request_bytes
+from echodraft.drafting.model import PROBABILITY_ONE
+from echodraft.drafting.preload import Preload
+from echodraft.drafting.tokens import TokenIds, as_int32
+
+_INITIAL_SHAPE = (8, 256)
+
+
+def _device() -> torch.device:
+    if triton.knobs.runtime.interpret:
+        return torch.device("cpu")
+    if not torch.accelerator.is_available():
+        raise ValueError("the 'triton' backend found no accelerator: use the 'host' backend")
+    return torch.accelerator.current_accelerator()
+
+
+class HistoryWriter:
+    """It commits tokens at the same calls as `HostBackend` does, so the two draft alike."""
+
+    def __init__(self, config: DraftConfig, preload: Preload | None = None) -> None:
+        tokens = torch.zeros(_INITIAL_SHAPE, dtype=torch.int32, device=_device())
+        self._history = TokenHistory(tokens, tokens.new_zeros(len(tokens)))
+        self.backend = TritonBackend(config, self._history, preload)
+        self._req_indices: dict[Hashable, int] = {}
+        self._lengths: dict[int, int] = {}  # of the history's rows that are in use
+        self._uncommitted: dict[int, int] = {}
+        self._finished: list[int] = []  # their rows are freed once their last tokens are committed
+
+    def __getstate__(self) -> dict[str, Any]:
+        """multiprocessing shares a tensor's memory with the receiver, so hand it copies."""
+        return vars(self) | copy.deepcopy({"_history": self._history, "backend": self.backend})
+
+    @property
+    def device_bytes(self) -> int:
+        return self.backend.device_bytes + sum(tensor.nbytes for tensor in self._history)
+
+    def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str) -> None:
+        if request_id in self._req_indices:
+            raise ValueError(f"request id {request_id!r} is already in use")
+        ids = as_int32(prompt_ids)
+        req_index = min(set(range(len(self._lengths) + 1)) - set(self._lengths))
+        self._req_indices[request_id], self._lengths[req_index] = req_index, 0
+        self._append(req_index, torch.tensor(ids))
+        self.backend.start(req_index, ids, scope)
+
+    def extend(self, request_id: Hashable, token_ids: TokenIds) -> None:
+        req_index = self._req_index(request_id)
+        ids = as_int32(token_ids)
+        if len(ids):
+            self._append(req_index, torch.tensor(ids))
+            self._uncommitted[req_index] = self._uncommitted.get(req_index, 0) + len(ids)
+
+    def propose(
+        self, request_ids: Iterable[Hashable], token_cost: float, max_tokens: int
+    ) -> DraftBatch:
+        asked = [self._req_index(request_id) for request_id in request_ids]
+        if not asked:
+            self._commit()
+            return DraftBatch.empty(0)
+        req_indices, rows = np.unique(asked, return_inverse=True)
+        drafts = self._step(req_indices.tolist(), token_cost, max_tokens)
+        lengths, tokens, probabilities = (field.cpu().numpy()[rows] for field in drafts[:3])
+        depth = np.arange(max_tokens, dtype=np.int32)
+        return DraftBatch(
+            lengths,
+            tokens[:, :max_tokens].astype(np.int32),
+            (depth - 1) * (depth < lengths[:, None]),
+            probabilities[:, :max_tokens] / PROBABILITY_ONE,
+        )
+
+    def finish(self, request_id: Hashable) -> None:
+        req_index = self._req_index(request_id)
+        del self._req_indices[request_id]
+        if req_index not in self._uncommitted:
+            self._release(req_index)
+            return
+        self._finished.append(req_index)
+        if sum(request_bytes(self._lengths[each]) for each in self._finished) > MAX_FINISHED_BYTES:
+            self._commit()
+
+    def set_corpora(self, corpora: Sequence[object]) -> None:
+        self.backend.set_corpora(corpora)
+
+    def clear_memory(self) -> None:
+        self._commit()
+        self.backend.clear_memory()
+
+    def _req_index(self, request_id: Hashable) -> int:
+        if request_id not in self._req_indices:
+            raise KeyError(f"unknown request id {request_id!r}")
+        return self._req_indices[request_id]
+
+    def _append(self, req_index: int, ids: torch.Tensor) -> None:
+        start, end = self._lengths[req_index], self._lengths[req_index] + len(ids)
+        rows, columns = self._history.tokens.shape
+        if req_index >= rows or end > columns:
+            more_rows = rows * (req_index >= rows)
+            more_columns = max(triton.next_power_of_2(end) - columns, 0)
+            self._history = TokenHistory(
+                torch.nn.functional.pad(self._history.tokens, (0, more_columns, 0, more_rows)),
+                torch.nn.functional.pad(self._history.lengths, (0, more_rows)),
+            )
+            self.backend.resize(self._history)
+        self._history.tokens[req_index, start:end] = ids
+        self._history.lengths[req_index] = self._lengths[req_index] = end
+
+    def _commit(self) -> None:
+        if self._uncommitted:
+            self._step([], 0, 0)
+
+    def _step(self, drafting: list[int], token_cost: float, max_tokens: int) -> DeviceDrafts:
+        """Commit every request's new tokens. `drafting` are the first rows of the result."""
+        req_indices = np.array([*drafting, *(self._uncommitted.keys() - drafting)], np.int64)
+        num_sampled = np.arange(len(req_indices)) < len(drafting)
+        device = self._history.tokens.device
+        batch = DeviceBatch(
+            torch.tensor(req_indices, device=device),
+            req_indices,
+            torch.tensor(num_sampled, dtype=torch.int32, device=device),
+            max_uncommitted=max(self._uncommitted.values(), default=0),
+            max_seq_len=max((self._lengths[each] for each in drafting), default=0),
+        )
+        drafts = self.backend.propose(batch, token_cost, max_tokens)
+        self._uncommitted.clear()
+        while self._finished:
+            self._release(self._finished.pop())
+        return drafts
+
+    def _release(self, req_index: int) -> None:
+        del self._lengths[req_index]
+        self.backend.finish(req_index)

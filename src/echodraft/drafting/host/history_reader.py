@@ -1,0 +1,75 @@
+"""The host backend as a `DeviceBackend`: new tokens are copied to the host, and drafts back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, TokenHistory
+from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.host.backend import HostBackend
+from echodraft.drafting.host.corpus import Corpus
+from echodraft.drafting.model import PROBABILITY_ONE
+from echodraft.drafting.preload import Preload
+from echodraft.drafting.tokens import TokenIds
+
+
+class HistoryReader:
+    """Each step makes one blocking device-to-host copy."""
+
+    device_bytes = 0
+
+    def __init__(
+        self, config: DraftConfig, history: TokenHistory, preload: Preload | None = None
+    ) -> None:
+        self.backend = HostBackend(config, preload)
+        self._max_draft_tokens = config.max_draft_tokens
+        self._history = history
+        self._num_read: dict[int, int] = {}
+
+    def start(self, req_index: int, prompt_ids: TokenIds, scope: str) -> None:
+        self.finish(req_index)
+        self.backend.start(req_index, prompt_ids, scope)
+        self._num_read[req_index] = len(prompt_ids)
+
+    def propose(self, batch: DeviceBatch, token_cost: float, max_tokens: int) -> DeviceDrafts:
+        sampled = self._read_new_tokens(batch)
+        req_indices = batch.req_indices_np[sampled].tolist()
+        drafts = self.backend.propose(req_indices, token_cost, max_tokens)
+        tokens = np.zeros((len(sampled), self._max_draft_tokens), np.int64)
+        tokens[sampled, :max_tokens] = drafts.tokens
+        # Column 0 is the last committed token.
+        cumulative = np.zeros((len(sampled), self._max_draft_tokens + 1), np.float32)
+        cumulative[:, 0] = PROBABILITY_ONE
+        cumulative[sampled, 1 : max_tokens + 1] = drafts.probabilities * PROBABILITY_ONE
+        fields = (
+            (cumulative[:, 1:] > 0).sum(axis=1, dtype=np.int32),
+            tokens,
+            cumulative[:, 1:].astype(np.int32),
+            cumulative[:, 1:] / np.maximum(cumulative[:, :-1], 1),
+        )
+        device = self._history.tokens.device
+        return DeviceDrafts(*(torch.from_numpy(field).to(device) for field in fields))
+
+    def finish(self, req_index: int) -> None:
+        if self._num_read.pop(req_index, None) is not None:
+            self.backend.finish(req_index)
+
+    def set_corpora(self, corpora: Sequence[Corpus]) -> None:
+        self.backend.set_corpora(corpora)
+
+    def clear_memory(self) -> None:
+        self.backend.clear_memory()
+
+    def _read_new_tokens(self, batch: DeviceBatch) -> NDArray[np.bool_]:
+        """Extend the batch's requests. Returns which of them sampled a token: [num_reqs]."""
+        tokens, lengths = self._history.tokens, self._history.lengths[batch.req_indices, None]
+        offsets = torch.arange(-batch.max_uncommitted, 0, device=tokens.device)
+        tails = tokens[batch.req_indices[:, None], (lengths + offsets).clamp(min=0)]
+        rows = torch.cat((lengths, batch.num_sampled[:, None], tails), dim=1).cpu().numpy()
+        for req_index, row in zip(batch.req_indices_np.tolist(), rows, strict=True):
+            num_new = int(row[0]) - self._num_read[req_index]
+            self.backend.extend(req_index, row[len(row) - num_new :])
+            self._num_read[req_index] += num_new
+        return rows[:, 1] > 0
