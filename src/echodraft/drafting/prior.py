@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.kernels.drafter.model import HIDDEN, NUM_FEATURES
+from echodraft.kernels.drafter.features import NUM_FEATURES
+from echodraft.kernels.drafter.model import HIDDEN
 
 PRIOR_PATH = Path(__file__).with_name("prior.npy")
 

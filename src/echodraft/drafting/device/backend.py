@@ -12,6 +12,7 @@ from echodraft.drafting.model import memory_sets, scope_seed
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.prior import load_prior
 from echodraft.drafting.tokens import TokenIds
+from echodraft.kernels.drafter import features as f
 from echodraft.kernels.drafter import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.commit import (
@@ -42,8 +43,8 @@ class TritonBackend:
             # An empty tensor has no address to hand to a kernel.
             memory=self._zeros(max(sets, 1), m.WAYS, dtype=torch.int64),
             overflow=self._zeros(max(sets, 1)),
-            weights=self._zeros(m.NUM_WEIGHTS, s.WEIGHT_FIELDS),
-            touched=self._zeros(m.NUM_WEIGHTS),
+            weights=self._zeros(f.NUM_WEIGHTS, s.WEIGHT_FIELDS),
+            touched=self._zeros(f.NUM_WEIGHTS),
             counters=self._zeros(s.NUM_COUNTERS, dtype=torch.int64),
             embeddings=torch.from_numpy(load_prior()).to(self._device),
             constants=torch.tensor(

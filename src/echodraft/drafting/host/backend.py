@@ -18,6 +18,7 @@ from echodraft.drafting.model import memory_sets, scope_seed
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.prior import load_prior
 from echodraft.drafting.tokens import TokenIds, append_tokens
+from echodraft.kernels.drafter import features as f
 from echodraft.kernels.drafter import model as m
 
 _PADDING = array("i", [m.PADDING_TOKEN] * PADDING)
@@ -62,12 +63,12 @@ class HostBackend:
             continuations=np.zeros((0, depth, m.NUM_MATCHES), np.int32),
             memory=aligned_zeros((sets, m.WAYS), np.int64),
             overflow=aligned_zeros((sets,), np.int32),
-            embeddings=aligned_zeros((m.NUM_FEATURES + 1, m.HIDDEN), np.int16),
-            weights=aligned_zeros((m.NUM_WEIGHTS, 4), np.int32),
-            touched=np.zeros(m.NUM_WEIGHTS + 1, np.int32),
+            embeddings=aligned_zeros((f.NUM_FEATURES + 1, m.HIDDEN), np.int16),
+            weights=aligned_zeros((f.NUM_WEIGHTS, 4), np.int32),
+            touched=np.zeros(f.NUM_WEIGHTS + 1, np.int32),
             counters=np.zeros(1, layout.COUNTERS),
             candidates=aligned_zeros((1,), layout.CANDIDATES),
-            nodes=np.zeros((depth + 1) * (m.MAX_CANDIDATES + 1), layout.NODE),
+            nodes=np.zeros((depth + 1) * (f.MAX_CANDIDATES + 1), layout.NODE),
             path=np.zeros(m.WINDOW + depth, np.int32),
             vocab_size=config.vocab_size,
             preloaded=preload is not None,

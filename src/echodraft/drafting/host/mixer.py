@@ -8,6 +8,7 @@ for the token and the one before it. "None of them" has a logit of zero.
 from echodraft.drafting.host.jit import helper
 from echodraft.drafting.host.simd import add_activations, bit_length, rectified_dot
 from echodraft.drafting.host.state import State
+from echodraft.kernels.drafter import features as f
 from echodraft.kernels.drafter import model as m
 
 _ROW_BYTES = 2 * m.HIDDEN
@@ -26,10 +27,10 @@ def score(state: State) -> None:
     candidates, weights = state.candidates[0], state.weights
     embeddings = state.embeddings.ctypes.data
     hidden = candidates.hidden.ctypes.data
-    shared = hidden + m.MAX_CANDIDATES * _ROW_BYTES
-    candidates.hidden[m.MAX_CANDIDATES] = 0
+    shared = hidden + f.MAX_CANDIDATES * _ROW_BYTES
+    candidates.hidden[f.MAX_CANDIDATES] = 0
     bias = weights[candidates.position_weight, _WEIGHT]
-    for index in range(m.NUM_POSITION_FEATURES):
+    for index in range(f.NUM_POSITION_FEATURES):
         add_activations(
             shared, shared, embeddings + candidates.position_features[index] * _ROW_BYTES
         )
@@ -50,7 +51,7 @@ def score(state: State) -> None:
     for candidate in range(candidates.num_candidates):
         row = hidden + candidate * _ROW_BYTES
         add_activations(row, row, shared)
-        candidates.logits[candidate] += rectified_dot(row, embeddings + m.NUM_FEATURES * _ROW_BYTES)
+        candidates.logits[candidate] += rectified_dot(row, embeddings + f.NUM_FEATURES * _ROW_BYTES)
         top = max(top, candidates.logits[candidate])
     total = _exp(-top)
     for candidate in range(candidates.num_candidates):
@@ -100,7 +101,7 @@ def apply_gradients(state: State) -> None:
         squares = weights[index, _SQUARES] + (gradient * gradient >> m.PROBABILITY_BITS)
         squares = min(squares, (1 << 31) - 1)
         step = gradient * m.RATE_TABLE[bit_length(squares)]
-        if index >= m.NUM_FEATURES:
+        if index >= f.NUM_FEATURES:
             step *= m.TOKEN_RATE
         weight = weights[index, _WEIGHT] + (step + m.PROBABILITY_ONE // 2 >> m.PROBABILITY_BITS)
         weights[index, _WEIGHT] = max(-m.MAX_WEIGHT, min(weight, m.MAX_WEIGHT))
@@ -124,6 +125,6 @@ def _decay_range(state: State, first: int, size: int, period: int, before: int, 
 @helper
 def decay(state: State, tokens_before: int, tokens_after: int) -> None:
     """Decay towards zero the online weights that a clock hand passes between two token counts."""
-    _decay_range(state, 0, m.NUM_FEATURES, m.FEATURE_DECAY_TOKENS, tokens_before, tokens_after)
+    _decay_range(state, 0, f.NUM_FEATURES, m.FEATURE_DECAY_TOKENS, tokens_before, tokens_after)
     size = 1 << m.TOKEN_WEIGHT_BITS
-    _decay_range(state, m.NUM_FEATURES, size, m.TOKEN_DECAY_TOKENS, tokens_before, tokens_after)
+    _decay_range(state, f.NUM_FEATURES, size, m.TOKEN_DECAY_TOKENS, tokens_before, tokens_after)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.kernels.drafter import features as f
 from echodraft.kernels.drafter import model as m
 
 TOKEN_BYTES = 4
@@ -55,20 +56,20 @@ COUNTERS = np.dtype(
 # Scratch: one position's candidate tokens and their features, and the scan's ranking.
 CANDIDATES = np.dtype(
     [
-        ("hidden", np.int16, (m.MAX_CANDIDATES + 1, m.HIDDEN)),
+        ("hidden", np.int16, (f.MAX_CANDIDATES + 1, m.HIDDEN)),
         ("num_candidates", np.int64),
         ("num_votes", np.int64),
         ("keys", np.int64, m.NUM_ORDERS),
         ("preload_keys", np.int64, m.NUM_ORDERS),
         ("successors", np.int64, m.WAYS),  # of one context, as entries of the memory
-        ("tokens", np.int32, m.MAX_CANDIDATES),
-        ("logits", np.int32, m.MAX_CANDIDATES),
-        ("probabilities", np.int32, m.MAX_CANDIDATES),
-        ("token_weights", np.int32, (m.MAX_CANDIDATES, 2)),
+        ("tokens", np.int32, f.MAX_CANDIDATES),
+        ("logits", np.int32, f.MAX_CANDIDATES),
+        ("probabilities", np.int32, f.MAX_CANDIDATES),
+        ("token_weights", np.int32, (f.MAX_CANDIDATES, 2)),
         ("position_weight", np.int32),
-        ("position_features", np.int32, m.NUM_POSITION_FEATURES),
-        ("vote_candidates", np.int32, m.MAX_VOTES),
-        ("vote_features", np.int32, m.MAX_VOTES),
+        ("position_features", np.int32, f.NUM_POSITION_FEATURES),
+        ("vote_candidates", np.int32, f.MAX_VOTES),
+        ("vote_features", np.int32, f.MAX_VOTES),
         ("ranking", np.int64, m.RANKED_MATCHES),
         ("match_ends", np.int64, m.NUM_MATCHES),
     ],

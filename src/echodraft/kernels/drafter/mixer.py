@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from echodraft.kernels.drafter import features as f
 from echodraft.kernels.drafter import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.integers import bit_length
@@ -25,7 +26,7 @@ def score(state, table, count, position_weight):
     features = tl.load(table + s.POSITION_FEATURES + column)[:, None]
     shared = tl.load(state.embeddings + features * m.HIDDEN + unit, mask=features >= 0, other=0)
     shared = tl.sum(shared.to(tl.int32), 0)
-    output_layer = tl.load(state.embeddings + m.NUM_FEATURES * m.HIDDEN + unit).to(tl.int32)
+    output_layer = tl.load(state.embeddings + f.NUM_FEATURES * m.HIDDEN + unit).to(tl.int32)
     bias = tl.load(state.weights + position_weight * s.WEIGHT_FIELDS)
 
     done = 0
@@ -33,7 +34,7 @@ def score(state, table, count, position_weight):
         members = done + tl.arange(0, group)
         votes = tl.load(table + members[:, None] * s.COLUMNS + column)
         weights = tl.load(state.weights + votes * s.WEIGHT_FIELDS, mask=votes >= 0, other=0)
-        fitted = ((votes >= 0) & (votes < m.NUM_FEATURES))[:, :, None]
+        fitted = ((votes >= 0) & (votes < f.NUM_FEATURES))[:, :, None]
         inputs = tl.load(state.embeddings + votes[:, :, None] * m.HIDDEN + unit, fitted, other=0)
         hidden = (tl.sum(inputs.to(tl.int32), 1) + shared).to(tl.int16)
         prior = tl.sum(tl.maximum(hidden.to(tl.int32), 0) * output_layer, 1)
@@ -91,7 +92,7 @@ def apply_gradients(state):
         squares = tl.load(learned + s.SQUARES, mask=mask, other=0)
         squares = tl.minimum(squares + (gradient * gradient >> m.PROBABILITY_BITS), (1 << 31) - 1)
         step = gradient * tl.load(state.constants + s.RATE_TABLE + bit_length(squares))
-        step *= tl.where(index >= m.NUM_FEATURES, m.TOKEN_RATE, 1)
+        step *= tl.where(index >= f.NUM_FEATURES, m.TOKEN_RATE, 1)
         weight = tl.load(learned + s.WEIGHT, mask=mask, other=0)
         moved = weight + (step + m.PROBABILITY_ONE // 2 >> m.PROBABILITY_BITS)
         moved = tl.maximum(tl.minimum(moved, m.MAX_WEIGHT), -m.MAX_WEIGHT)
@@ -128,6 +129,6 @@ def _decay_range(weights, size, period, before, after):
 @triton.jit
 def decay(state, before, after):
     """Decay towards zero this program's share of the online weights that the clock hand passes."""
-    _decay_range(state.weights, m.NUM_FEATURES, m.FEATURE_DECAY_TOKENS, before, after)
-    token_weights = state.weights + m.NUM_FEATURES * s.WEIGHT_FIELDS
+    _decay_range(state.weights, f.NUM_FEATURES, m.FEATURE_DECAY_TOKENS, before, after)
+    token_weights = state.weights + f.NUM_FEATURES * s.WEIGHT_FIELDS
     _decay_range(token_weights, 1 << m.TOKEN_WEIGHT_BITS, m.TOKEN_DECAY_TOKENS, before, after)

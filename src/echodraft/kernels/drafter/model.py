@@ -39,9 +39,7 @@ CHUNK_TOKENS = 32  # tokens of one request that enter the memory together
 PRELOAD_SEED = 0x2545F4914F6CDD1D  # the hash seed of the preloaded text, which all scopes read
 HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
 
-MAX_CANDIDATES = 96  # NUM_MATCHES + NUM_ORDERS * WAYS, in whole vectors of 32
-
-# Mixing. Logits and learned weights are Q16, probabilities Q15, the fitted network Q8.
+# Mixing. Logits and online weights are Q16, probabilities Q15, the fitted network Q8.
 HIDDEN = 32
 NETWORK_ONE = 1 << 8
 LOGIT_ONE = 1 << 16
@@ -78,46 +76,3 @@ BUCKETS = np.array(
 NUM_BUCKETS = 13
 NUM_SHARES = 9  # eighths, both ends included
 NUM_DISTANCES = 16  # octaves
-
-_sizes: list[int] = []
-
-
-def _feature(*shape: int) -> int:
-    """Reserve one feature for each cell of `shape`, and return the index of the first."""
-    _sizes.append(math.prod(shape))
-    return sum(_sizes[:-1])
-
-
-# Features of a position, shared by all of its candidates.
-F_DEPTH = _feature(NUM_BUCKETS)
-F_OUTPUT_LENGTH = _feature(NUM_DISTANCES)
-F_HISTORY_LENGTH = _feature(NUM_DISTANCES)
-F_BEST_MATCH = _feature(NUM_BUCKETS)
-F_LIVE_MATCHES = _feature(NUM_BUCKETS)
-F_BEST_MATCHES = _feature(NUM_BUCKETS)
-F_BEST_SIMILARITY = _feature(NUM_BUCKETS)
-F_LAST_HITS = _feature(16)
-F_HIT_COUNT = _feature(NUM_BUCKETS + 4)
-F_COPY_STATE = _feature(NUM_BUCKETS)
-F_ORDER_TOTAL = _feature(NUM_ORDERS, NUM_BUCKETS + 4)
-F_ORDER_SPREAD = _feature(NUM_ORDERS, WAYS + 1)
-NUM_POSITION_FEATURES = 10 + 2 * NUM_ORDERS
-
-# Features of one candidate token.
-F_SEEN = _feature(NUM_DISTANCES)
-F_MATCH_LENGTH = _feature(3, NUM_BUCKETS)
-F_MATCH_VOTES = _feature(NUM_BUCKETS, NUM_SHARES)
-F_BEST_VOTES = _feature(NUM_SHARES)
-F_SIMILARITY = _feature(NUM_BUCKETS)
-F_DISTANCE = _feature(2, NUM_DISTANCES)
-F_NEAREST = _feature(2, NUM_DISTANCES)
-F_ALIGNED = _feature(NUM_BUCKETS)
-F_RESUMED = _feature(NUM_BUCKETS)
-F_COPY_AGE = _feature(2, NUM_BUCKETS)
-F_CORPUS = _feature(NUM_BUCKETS)
-F_ORDER_COUNT = _feature(NUM_ORDERS, NUM_BUCKETS)
-F_ORDER_SHARE = _feature(NUM_ORDERS, NUM_BUCKETS)
-
-NUM_FEATURES = sum(_sizes)
-NUM_WEIGHTS = NUM_FEATURES + (1 << TOKEN_WEIGHT_BITS)
-MAX_VOTES = MAX_CANDIDATES + 7 * RANKED_MATCHES + 4 + 2 * NUM_ORDERS * WAYS

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from echodraft.kernels.drafter import features as f
 from echodraft.kernels.drafter import model as m
 
 # The fields of a request, as in `drafting/host/state.py`.
@@ -34,12 +35,12 @@ ORDER_TILE = triton.next_power_of_2(m.NUM_ORDERS)
 MAX_ORDER = max(m.ORDERS)
 UPDATE_FIELD = m.CHUNK_TOKENS * ORDER_TILE
 
-# A table is a table with a line for each candidate and a column for each kind of vote, which
-# holds a feature or NO_VOTE. Its last line holds the features of the position. After the table
-# come the candidates' tokens and their logits.
-CANDIDATES = triton.next_power_of_2(m.MAX_CANDIDATES + 1)
-HISTORY_VOTES, COPY_VOTES, SEEN_VOTE, TOKEN_VOTES, MEMORY_VOTES = 0, 6, 10, 11, 13
-COLUMNS = triton.next_power_of_2(max(MEMORY_VOTES + 2 * m.NUM_ORDERS, m.NUM_POSITION_FEATURES))
+# A feature table is [CANDIDATES, COLUMNS]. A cell holds an index into the weights, or NO_VOTE: a
+# candidate's features, then its two hashed token weights. The last row holds the features of the
+# position. After the table come the candidates' tokens and their logits.
+CANDIDATES = triton.next_power_of_2(f.MAX_CANDIDATES + 1)
+TOKEN_WEIGHTS = f.NUM_CANDIDATE_FEATURES
+COLUMNS = triton.next_power_of_2(max(TOKEN_WEIGHTS + 2, f.NUM_POSITION_FEATURES))
 NO_VOTE = -1
 POSITION_FEATURES = (CANDIDATES - 1) * COLUMNS
 CANDIDATE_TOKENS = CANDIDATES * COLUMNS
@@ -54,7 +55,7 @@ LAST_EXP = len(m.EXP_TABLE) - 1
 
 # Triton keys its cache by the kernels' text, which names these constants but does not hold them.
 CONSTANTS_DIGEST = hashlib.sha256(
-    Path(m.__file__).read_bytes() + Path(__file__).read_bytes()
+    b"".join(Path(file).read_bytes() for file in (m.__file__, f.__file__, __file__))
 ).hexdigest()[:12]
 
 
