@@ -121,5 +121,5 @@ def test_the_check_for_owners_of_the_hardware_runs():
     # This process's environment is that of the pretend Ascend.
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    assert "Per token" in result.stdout
+    assert "TPOT" in result.stdout
     assert "Every greedy output is the same" in result.stdout

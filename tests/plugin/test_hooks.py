@@ -40,10 +40,17 @@ def test_a_hook_that_the_engine_dropped():
         check()
 
 
+def test_an_override_is_checked_and_not_applied():
+    hook = replace(HOOK, check_only=True)
+    install([hook], pytest.fail)()
+    assert OUTCOMES[hook] == "active"
+
+
+@pytest.mark.parametrize("check_only", [False, True])
 @pytest.mark.parametrize("target", ["json.JSONDecoder.gone", "no_such_module.function"])
-def test_a_target_that_is_gone(monkeypatch, target):
+def test_a_target_that_is_gone(monkeypatch, target, check_only):
     with pytest.raises(StartupError, match=f"{target}.*ECHODRAFT_DRAFTER=0"):
-        install([replace(HOOK, target=target)], monkeypatch.setattr)
+        install([replace(HOOK, target=target, check_only=check_only)], monkeypatch.setattr)
 
 
 @pytest.mark.parametrize(

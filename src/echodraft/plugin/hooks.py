@@ -25,6 +25,8 @@ class Hook:
         retired_by: The change to the engine that would make the hook needless.
         patch: The patch of ours that makes that change. An engine that has it is left alone.
         adds: Whether the target is a method that the engine's class lacks.
+        check_only: Whether `replacement` makes the change itself, as a subclass's override does.
+            That would go unnoticed if the engine renamed the target, so it is checked to exist.
     """
 
     target: str
@@ -34,6 +36,7 @@ class Hook:
     retired_by: str
     patch: Patch | None = None
     adds: bool = False
+    check_only: bool = False
 
     def failure(self, cause: str) -> StartupError:
         OUTCOMES[self] = "failed"
@@ -76,8 +79,12 @@ def install(hooks: Iterable[Hook], apply: Callable[[str, Any], None]) -> Callabl
                 continue
             if hook.adds:
                 _add_placeholder(hook.target)
-            originals[hook] = resolve(hook.target)
-            apply(hook.target, pkgutil.resolve_name(hook.replacement))
+            original, replacement = resolve(hook.target), pkgutil.resolve_name(hook.replacement)
+            if hook.check_only:
+                OUTCOMES[hook] = "active"
+                continue
+            originals[hook] = original
+            apply(hook.target, replacement)
         except Exception as error:
             raise hook.failure(f"{type(error).__name__}: {error}") from error
 

@@ -20,6 +20,10 @@ class Patch(NamedTuple):
 _SRT = "sglang.srt"
 _NPU = f"{_SRT}.hardware_backend.npu"
 
+HOST_TREES = Patch(
+    "sglang/0001",
+    "sglang.kernels.ops.speculative.reconstruct_tree:reconstruct_indices_from_tree_mask_host",
+)
 NPU_KV_MOVE = Patch("sglang/0002", f"{_NPU}.memory_pool_npu:_move_paged_slots")
 TRUE_CHAINS = Patch("sglang/0003", f"{_SRT}.speculative.ngram_worker:_keep_longest_branches")
 SAMPLED_VERIFY = Patch("sglang/0004", f"{_SRT}.speculative.eagle_utils:sample_target_tokens_torch")

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from echodraft.drafting.width import width_ladder
 from echodraft.plugin.sglang.graph_sizes import narrow_batch_sizes
+from echodraft.policy.widths import verify_widths
 from tests.rigs.sglang_gpus import GPUS, resolve
 from tests.rigs.sglang_scheduler import forked
 
@@ -153,7 +153,7 @@ def graphs_captured(gpu, model, alignment=1, **fields):
     stock, _ = sizing.get_batch_sizes_to_capture(runner, widest)
     ours = {}
     for width, sizes in narrow_batch_sizes(
-        width_ladder(widest), stock, alignment=alignment
+        verify_widths(widest), stock, alignment=alignment
     ).items():
         get_exec().graph.cuda_graph_config.decode.bs = sizes
         ours[width], _ = sizing.get_batch_sizes_to_capture(runner, width)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from echodraft.drafting.width import width_ladder
 from echodraft.plugin.sglang.graph_sizes import narrow_batch_sizes
+from echodraft.policy.widths import verify_widths
 from tests.rigs.models import save_tiny_model
 from tests.rigs.sglang_scheduler import Engine, forked
 from tests.rigs.tiny_language import prompt_ids
@@ -26,7 +26,7 @@ OPTIONS = {"features": ("attention", "graphs"), "env": {"ECHODRAFT_TOKEN_COST": 
 )
 def test_the_sizes_stay_within_the_stock_graphs(widest, sizes, alignment, padded):
     stock = sorted({size * (1 if size * widest % alignment == 0 else alignment) for size in sizes})
-    chosen = narrow_batch_sizes(width_ladder(widest), stock, alignment=alignment, padded=padded)
+    chosen = narrow_batch_sizes(verify_widths(widest), stock, alignment=alignment, padded=padded)
     assert sum(map(len, chosen.values())) <= len(stock)
     assert 1 in chosen or alignment > 1
     for width, kept in chosen.items():

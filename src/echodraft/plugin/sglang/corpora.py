@@ -14,7 +14,7 @@ from echodraft.drafting.host.corpus import Corpus
 class ExternalCorpora:
     """Takes the place of SGLang's `NgramCorpus`, of which only the external corpora remain.
 
-    A corpus is loaded on a thread, and votes from the step after it is committed.
+    A corpus is loaded on a thread, and is drafted from as of the step after it is committed.
     """
 
     def __init__(self, *, external_corpus_max_tokens: int, **_: Any) -> None:

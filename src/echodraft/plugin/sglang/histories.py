@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from echodraft.drafting.host.backend import HostBackend
+from echodraft.drafting.backend import TokenBackend
 
 
 def scope_of(req: Any) -> str:
@@ -36,31 +36,31 @@ class _History:
 
 
 @dataclass
-class Tips:
+class BatchState:
     """Where the requests of a decode batch stand."""
 
     last_tokens: list[int]
-    draft_room: list[int]  # draft tokens that could still be accepted before `max_new_tokens`
+    remaining_tokens: list[int]  # the draft tokens that `max_new_tokens` still allows
     continues: bool  # whether any request was in the previous decode batch too
 
 
 class Histories:
-    """A request joins at its first decode step, so nothing is added to the time to first token.
+    """A request joins at its first decode step, so nothing is added to its TTFT.
 
     That one rule also covers chunked prefill, retraction and disaggregated decode.
     """
 
-    def __init__(self, drafter: HostBackend) -> None:
+    def __init__(self, drafter: TokenBackend) -> None:
         self._drafter = drafter
         self._histories: dict[str, _History] = {}
 
-    def update(self, batch: Any) -> Tips:
+    def update(self, batch: Any) -> BatchState:
         """Give the drafter every token that the batch's requests have committed."""
-        tips = Tips([], [], continues=False)
+        state = BatchState([], [], continues=False)
         for req, unprocessed in zip(batch.reqs, _unprocessed_tokens(batch), strict=True):
             history = self._histories.get(req.rid)
             if history and history.req is req and history.retractions == req.retraction_count:
-                tips.continues = True
+                state.continues = True
             else:
                 history = self._start(req)
             processed = len(req.output_ids)
@@ -68,15 +68,17 @@ class Histories:
             fresh = [*req.output_ids[known:], *unprocessed[max(known - processed, 0) :]]
             self._drafter.extend(req.rid, fresh)
             history.output_length += len(fresh)
-            tips.last_tokens.append((unprocessed or req.output_ids or req.origin_input_ids)[-1])
-            tips.draft_room.append(req.sampling_params.max_new_tokens - history.output_length - 1)
+            state.last_tokens.append((unprocessed or req.output_ids or req.origin_input_ids)[-1])
+            state.remaining_tokens.append(
+                req.sampling_params.max_new_tokens - history.output_length - 1
+            )
 
         if len(self._histories) > len(batch.reqs):
             # Aborted and retracted requests leave without notice.
             for rid in sorted(self._histories.keys() - {req.rid for req in batch.reqs}):
                 if not self._histories[rid].req.inflight_steps:
                     self.finish(rid)
-        return tips
+        return state
 
     def finish(self, rid: str) -> None:
         """Let a request go, if it is known. Its last tokens still enter the memory."""

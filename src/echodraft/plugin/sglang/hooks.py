@@ -1,4 +1,4 @@
-"""The hooks that run our drafter in SGLang. `output_hooks` has those on its responses."""
+"""The hooks on SGLang's start-up and on Ascend. See also `worker_hooks` and `output_hooks`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -108,6 +108,15 @@ _ASCEND_KV_HOOKS = tuple(
 ASCEND_HOOKS = (
     *_ASCEND_KV_HOOKS,
     Hook(
+        target="sglang.kernels.ops.speculative.reconstruct_tree.reconstruct_indices_from_tree_mask",
+        replacement="echodraft.platforms.ascend.support:import_tree_reconstruction",
+        reason="the NGRAM worker imports an operation of sgl_kernel, which an NPU lacks",
+        flag="ECHODRAFT_NPU",
+        retired_by="reconstructing trees on the host",
+        patch=patches.HOST_TREES,
+        check_only=True,
+    ),
+    Hook(
         target="sglang.kernels.ops.speculative.cache_locs.assign_extend_cache_locs_func",
         replacement="echodraft.platforms.ascend.verify:gather_cache_locs",
         reason="the vendor's cache_loc_update runs past an output of under 16 slots a request",
@@ -120,50 +129,6 @@ ASCEND_HOOKS = (
         reason="the vendor's greedy verifier is compiled for each width, while a request waits",
         flag="ECHODRAFT_NPU",
         retired_by="a vendor kernel that takes the width at run time",
-    ),
-)
-
-# Applied by our worker, if the server has a ReplaySSM ring and its width may vary.
-REPLAY_RING_HOOKS = (
-    Hook(
-        target="sglang.kernels.ops.attention.linear.gdn_replayssm_spec_decode"
-        ".commit_gdn_replayssm_after_verify",
-        replacement=f"{_OURS}.replay_ring:commit_with_room_for_the_widest",
-        reason="GDN's ring keeps room only for a step as wide as the last one",
-        flag="ECHODRAFT_TRIM",
-        retired_by="passing the widest step as the ring's flush margin",
-    ),
-)
-
-WORKER_HOOKS = (
-    Hook(
-        target=f"{_SPECULATIVE}.ngram_worker.NgramCorpus",
-        replacement=f"{_OURS}.corpora:ExternalCorpora",
-        reason="the NGRAM worker always compiles and allocates the stock corpus",
-        flag="ECHODRAFT_DRAFTER",
-        retired_by="a registry of NGRAM drafters",
-    ),
-    Hook(
-        target=f"{_SPECULATIVE}.ngram_worker.move_accept_tokens_to_target_kvcache",
-        replacement=f"{_OURS}.verify_input:move_unless_chain",
-        reason="the NGRAM worker moves KV even after a chain, whose tokens are in place",
-        flag="ECHODRAFT_DRAFTER",
-        retired_by="skipping the move when the draft is a chain",
-    ),
-    Hook(
-        target=f"{_SPECULATIVE}.external_corpus_manager.ExternalCorpusManager.check_pending_load",
-        replacement=f"{_OURS}.corpora:check_pending_load",
-        reason="each rank starts to use a corpus when its own thread has loaded it",
-        flag="ECHODRAFT_DRAFTER",
-        retired_by="committing a corpus on all ranks together",
-    ),
-    Hook(
-        target="sglang.srt.managers.scheduler_components.metrics_reporter"
-        ".SchedulerMetricsReporter.report_decode_stats",
-        replacement=f"{_OURS}.metrics:report_decode_stats",
-        reason="the logged acceptance rate assumes that every step drafts the full width",
-        flag="ECHODRAFT_DRAFTER",
-        retired_by="counting proposed drafts from cap_lens",
     ),
 )
 

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_device
 from echodraft.flags import read_flags
 from echodraft.platforms import ASCEND, platform_of
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang import hooks, output_hooks
+from echodraft.plugin.sglang import hooks, output_hooks, worker_hooks
 
 logger = logging.getLogger("echodraft")
 
@@ -45,7 +45,8 @@ def _prepare_ngram() -> type | None:
     if flags.sampling:
         hooks.install_now(output_hooks.SAMPLING_HOOKS)
     if flags.drafter:
-        hooks.install_now(hooks.WORKER_HOOKS + output_hooks.COUNTER_HOOKS)
+        hooks.install_now(worker_hooks.WORKER_HOOKS + output_hooks.COUNTER_HOOKS)
+        hooks.install_now(worker_hooks.WORKER_OVERRIDES)
         from echodraft.plugin.sglang.worker import EchodraftWorker
 
         return EchodraftWorker
@@ -55,7 +56,5 @@ def _prepare_ngram() -> type | None:
         describe_sampling(),
     )
     if on_ascend:
-        from echodraft.plugin.sglang.stock_worker import StockChainWorker
-
-        return StockChainWorker
+        hooks.install_now(worker_hooks.STOCK_CHAIN_HOOKS)
     return None

@@ -1,12 +1,9 @@
-"""Time the engine's decode steps, and give every rank the first rank's timings."""
+"""Time the engine's decode steps."""
 
 import time
-from typing import Any
 
-from echodraft.drafting.cost import Timing
-from echodraft.drafting.width import WidthPolicy
-
-_STEPS_PER_BROADCAST = 8
+from echodraft.policy.costs import Timing
+from echodraft.policy.ranks import SharedTimings
 
 
 class StepTimer:
@@ -16,34 +13,25 @@ class StepTimer:
     device, and it counts the scheduler's own work too.
     """
 
-    def __init__(self, policy: WidthPolicy, group: Any) -> None:
-        self._policy = policy
-        self._group = group
+    def __init__(self, timings: SharedTimings) -> None:
+        self._timings = timings
         self._steps = 0
         self._began = 0.0
-        self._running: tuple[int, int, float | None] | None = None
-        self._finished: list[tuple[Timing, float | None]] = []
+        self._running: Timing | None = None
 
     def begin_step(self, continues: bool) -> None:
         """`continues` is false if the engine may have been idle since the last step."""
         now = time.perf_counter()
         if self._running and continues:
-            batch_size, width, drafting = self._running
-            self._finished.append(
-                (Timing(self._steps, batch_size, width, now - self._began), drafting)
-            )
+            self._timings.add(self._running._replace(seconds=now - self._began))
         self._began = now
         self._steps += 1
-        # Ranks must choose the same width, so they all go by one rank's clock.
-        if self._group.world_size == 1 or self._steps % _STEPS_PER_BROADCAST == 0:
-            for timing, drafting in self._group.broadcast_object(self._finished, src=0):
-                self._policy.observe(timing, drafting)
-            self._finished = []
+        self._timings.share(self._steps)
 
     def launch(self, batch_size: int, width: int, drafted: bool) -> None:
         """Say what the step that has begun turned out to be."""
-        drafting = time.perf_counter() - self._began if drafted else None
-        self._running = (batch_size, width, drafting)
+        drafting_seconds = time.perf_counter() - self._began if drafted else None
+        self._running = Timing(self._steps, batch_size, width, 0.0, drafting_seconds)
 
     def interrupt(self) -> None:
         """Other work, such as a prefill, came after the last step, whose end is thus unknown."""

@@ -13,25 +13,32 @@ from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_se
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 
+from echodraft.drafting.backend import make_backend
 from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.draft import DraftBatch
-from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.layout import TreeRows, lay_out
-from echodraft.drafting.width import WidthPolicy, width_ladder
 from echodraft.flags import read_flags
+from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import describe_memory, shared_preload
-from echodraft.plugin.sglang import hooks
+from echodraft.plugin.sglang import hooks, worker_hooks
 from echodraft.plugin.sglang.graphs import GraphsByWidth
-from echodraft.plugin.sglang.histories import Histories, Tips
+from echodraft.plugin.sglang.histories import BatchState, Histories
 from echodraft.plugin.sglang.metrics import StepMetrics
 from echodraft.plugin.sglang.sampling import describe_sampling
 from echodraft.plugin.sglang.shapes import Shapes, allowed_shapes
 from echodraft.plugin.sglang.timing import StepTimer
 from echodraft.plugin.sglang.verify_input import VerifyInput
+from echodraft.policy.planner import Planner
+from echodraft.policy.ranks import SharedTimings
+from echodraft.policy.shape import Shape
+from echodraft.policy.widths import verify_widths
 from echodraft.tokenizer import TokenizerSource
 
 logger = logging.getLogger("echodraft")
+
+# What the stock step reads from its worker, and ours sets anew for each step.
+_STEP_ATTRIBUTES = {"draft_token_num", "speculative_num_draft_tokens", "staged_tree_parts"}
 
 
 def _tokenizer() -> TokenizerSource:
@@ -42,19 +49,24 @@ def _tokenizer() -> TokenizerSource:
 class EchodraftWorker(NGRAMWorker):
     """Drafts and sets the width. The stock worker still verifies, accepts and commits."""
 
-    draft_token_num: int  # the stock step reads the width from here
+    draft_token_num: int
     _shapes: Shapes
     _graphs: GraphsByWidth
     _timer: StepTimer
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if missing := _STEP_ATTRIBUTES - vars(self).keys():
+            raise StartupError(
+                f"echodraft sets {', '.join(sorted(missing))} on SGLang's NGRAM worker, which has "
+                "no such attribute. Set ECHODRAFT_DRAFTER=0 to run without it."
+            )
         self._flags = read_flags()
         self._max_width: int = self.draft_token_num
         self._preload = shared_preload(self._flags, _tokenizer, get_parallel().tp_group)
         self._measuring_memory = False
         if get_exec().mamba.enable_linear_replayssm_spec and self._flags.trim:
-            hooks.install_now(hooks.REPLAY_RING_HOOKS)
+            hooks.install_now(worker_hooks.REPLAY_RING_HOOKS)
         self.step_metrics = StepMetrics()
         # Compile the rest now, so that no request waits for it.
         lay_out(DraftBatch.empty(1), [0], np.zeros(1, np.int64), width=1, pad=0)
@@ -69,7 +81,7 @@ class EchodraftWorker(NGRAMWorker):
             memory_mb=self._flags.memory_mb,
             vocab_size=self.model_runner.model_config.vocab_size,
         )
-        self._drafter = HostBackend(self._config, self._preload)
+        self._drafter = make_backend("host", self._config, self._preload)
         self._histories = Histories(self._drafter)
         if get_parallel().tp_group.rank_in_group == 0:
             logger.info(self._describe())
@@ -87,11 +99,11 @@ class EchodraftWorker(NGRAMWorker):
             self._graphs.release()
             self._build_widths()
 
-        tips = self._histories.update(batch)
-        drafts, width = self._draft(batch, tips)
+        state = self._histories.update(batch)
+        drafts, width = self._draft(batch, state)
         # Where width 1 cannot run, a step with no draft is padded to the next that can.
         width = max(width, self._graphs.widths[0])
-        self._rows = self._lay_out(batch, drafts, tips, width)
+        self._rows = self._lay_out(batch, drafts, state, width)
         self.draft_token_num = self.speculative_num_draft_tokens = width
         try:
             with self._graphs.use(width):
@@ -100,7 +112,7 @@ class EchodraftWorker(NGRAMWorker):
             self.draft_token_num = self.speculative_num_draft_tokens = self._max_width
         lengths = np.minimum(drafts.lengths, width - 1)
         result.cap_lens = torch.from_numpy(1 + lengths)
-        token_cost = None if self._fixed else self._policy.token_cost(len(lengths))
+        token_cost = None if self._fixed else self._planner.token_cost(len(lengths))
         self.step_metrics.launched(lengths.tolist(), token_cost)
         self._widen_relay(result.next_draft_input)
         return result
@@ -117,40 +129,41 @@ class EchodraftWorker(NGRAMWorker):
         if not self._flags.trim:
             shapes = replace(shapes, min_width=shapes.max_width, because="ECHODRAFT_TRIM=0")
         self._shapes = shapes
-        widths = [width for width in width_ladder(shapes.max_width) if width >= shapes.min_width]
+        widths = [width for width in verify_widths(shapes.max_width) if width >= shapes.min_width]
         graphs = self._graphs = GraphsByWidth(self.model_runner, widths)
         self._fixed = len(graphs.widths) == 1
-        self._policy = WidthPolicy(sorted({1, *graphs.widths}), self._flags.token_cost)
-        self._timer = StepTimer(self._policy, get_parallel().tp_group)
+        self._planner = Planner(sorted({1, *graphs.widths}), Shape.UNIFORM, self._flags.token_cost)
+        self._timer = StepTimer(SharedTimings(self._planner, get_parallel().tp_group))
         if graphs.captured:
             self._additional_graph_memory_usage["target_verify"] = graphs.memory_gb
             self._additional_graph_time_usage["target_verify"] = graphs.seconds
 
-    def _draft(self, batch: Any, tips: Tips) -> tuple[DraftBatch, int]:
+    def _draft(self, batch: Any, state: BatchState) -> tuple[DraftBatch, int]:
         """The batch's drafts, and the width to verify them at."""
         measuring, self._measuring_memory = self._measuring_memory, False
         if self._fixed or measuring:
-            return self._propose(batch, tips, token_cost=0), self._max_width
+            return self._propose(batch, state, token_cost=0), self._max_width
         batch_size = len(batch.reqs)
         if self._flags.token_cost is None:
-            self._timer.begin_step(tips.continues)
-        if self._policy.rests(batch_size):
-            self._timer.launch(batch_size, 1, drafted=False)
-            return DraftBatch.empty(batch_size), 1
-        drafts = self._propose(batch, tips, self._policy.drafting_cost(batch_size))
-        width = self._policy.choose(drafts.probabilities)
-        self._timer.launch(batch_size, width, drafted=True)
+            self._timer.begin_step(state.continues)
+        cost = self._planner.begin_drafting(batch_size)
+        if cost is None:
+            drafts, width = DraftBatch.empty(batch_size), 1
+        else:
+            drafts = self._propose(batch, state, cost)
+            width = 1 + int(self._planner.plan(drafts.probabilities)[0])
+        self._timer.launch(batch_size, width, drafted=cost is not None)
         return drafts, width
 
-    def _propose(self, batch: Any, tips: Tips, token_cost: float) -> DraftBatch:
+    def _propose(self, batch: Any, state: BatchState, token_cost: float) -> DraftBatch:
         self._drafter.set_corpora(self.ngram_corpus.active)
         request_ids = [req.rid for req in batch.reqs]
         drafts = self._drafter.propose(request_ids, token_cost, self._max_width - 1)
-        return drafts.truncated(tips.draft_room)
+        return drafts.truncated(state.remaining_tokens)
 
-    def _lay_out(self, batch: Any, drafts: DraftBatch, tips: Tips, width: int) -> TreeRows:
+    def _lay_out(self, batch: Any, drafts: DraftBatch, state: BatchState, width: int) -> TreeRows:
         seq_lens = batch.seq_lens_cpu.long().numpy()
-        rows = lay_out(drafts, tips.last_tokens, seq_lens, width, pad=self._config.vocab_size - 1)
+        rows = lay_out(drafts, state.last_tokens, seq_lens, width, pad=self._config.vocab_size - 1)
         # Drafts end at a request's limit, but padding may run past the model's last position.
         np.minimum(rows.table[1], self.model_runner.model_config.context_len - 1, out=rows.table[1])
         return rows
@@ -183,9 +196,8 @@ class EchodraftWorker(NGRAMWorker):
         width = relay.draft_token_num
         if width < self._max_width:
             rows = relay.accept_tokens.view(-1, width)
-            relay.accept_tokens = torch.nn.functional.pad(rows, (0, self._max_width - width)).view(
-                -1
-            )
+            padded = torch.nn.functional.pad(rows, (0, self._max_width - width))
+            relay.accept_tokens = padded.view(-1)
             relay.draft_token_num = self._max_width
             relay.num_tokens_per_req = relay.num_tokens_for_logprob_per_req = self._max_width
 

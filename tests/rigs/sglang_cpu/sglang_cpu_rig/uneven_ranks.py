@@ -12,9 +12,9 @@ from sglang.srt.runtime_context import get_parallel
 def upset_second_rank(_result, scheduler):
     if get_parallel().tp_rank == 0:
         return
-    from echodraft.plugin.sglang import sampling, timing
+    from echodraft.plugin.sglang import draws, timing
 
-    sampling.draw = lambda probs, _noise: probs.argmin(dim=-1)
+    draws.draw = lambda probs, _noise: probs.argmin(dim=-1)
     jumps = random.Random(0)
     timing.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() + jumps.random())
     load = scheduler.draft_worker.add_external_corpus
