@@ -33,7 +33,7 @@ SELECT := -m "not slow"
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-all test-fast test-sglang test-ascend benchmark lint format lock clean
+.PHONY: help demo doctor test test-all test-fast test-sglang test-ascend benchmark lint format lock clean
 .PHONY: test-kernels test-vllm test-tritons test-gpu test-series check-kernels check-patches check-install
 
 help:  ## List the targets
@@ -41,6 +41,9 @@ help:  ## List the targets
 
 demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
 	$(DEMO_ENV)/bin/python -m tests.rigs.demo $(ENGINE)
+
+doctor: $(DEMO_ENV)/.ready  ## Check every hook against ENGINE, with no model
+	$(DEMO_ENV)/bin/python -m tests.rigs.doctor $(ENGINE)
 
 test: test-fast test-series test-sglang test-vllm test-ascend test-kernels check-kernels  ## Lint, unit tests and the real engines
 
