@@ -24,7 +24,7 @@ def plan(options):
 
     def after_long():
         twins = roomy()
-        twins.set_clock("tokens", (1 << 40) - requests * steps // 2)
+        twins.set_counter("tokens", (1 << 40) - requests * steps // 2)
         return twins
 
     serving = {"new": roomy, "long-running": after_long, "preloaded and crowded": crowded}

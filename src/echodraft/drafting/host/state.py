@@ -23,7 +23,7 @@ REQUEST = np.dtype(
         ("address", np.int64),  # of the request's first token
         ("length", np.int64),
         ("prompt_length", np.int64),
-        ("inserted", np.int64),  # tokens before this one are in the shared memory
+        ("inserted", np.int64),  # tokens before this one are in the memory
         ("scope", np.int64),  # seeds every hash of the request's text
         ("hits", np.int64),  # bit i: the best match predicted the token i positions back
         # The last long copy: `copy_target` is its first mismatch, `copy_source` the token expected.
@@ -87,7 +87,7 @@ NODE = np.dtype(
     ]
 )
 
-# A pending change to one entry of the shared memory.
+# A pending change to one entry of the memory.
 UPDATE = np.dtype([("key", np.int64), ("entry", np.int64), ("value", np.int64)])
 
 

@@ -39,7 +39,7 @@ CHUNK_TOKENS = 32  # tokens of one request that enter the memory together
 PRELOAD_SEED = 0x2545F4914F6CDD1D  # the hash seed of the preloaded text, which all scopes read
 HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
 
-# Mixing. Logits and online weights are Q16, probabilities Q15, the fitted network Q8.
+# Mixing. Logits and online weights are Q16, probabilities Q15, the prior network Q8.
 HIDDEN = 32
 NETWORK_ONE = 1 << 8
 LOGIT_ONE = 1 << 16
@@ -68,11 +68,11 @@ TOKEN_DECAY_TOKENS = 1 << 13
 SPEEDUP_STEPS = 1 << 10  # steps over which the cut-off averages the speed-up
 PLAIN_STEPS = 8  # counted into that average, so that the first real steps cannot swing it
 
-# BUCKETS[x] is 0, 1, 2, 3, then two buckets an octave: 4-5, 6-7, 8-11, 12-15, ..., 64 and up.
+# BUCKETS[x] is 0, 1, 2, 3, then two for each doubling: 4-5, 6-7, 8-11, 12-15, ..., 64 and up.
 BUCKETS = np.array(
     [x if x < 4 else 2 * x.bit_length() - 2 + (x >> (x.bit_length() - 2) & 1) for x in range(65)],
     np.uint8,
 )
 NUM_BUCKETS = 13
 NUM_SHARES = 9  # eighths, both ends included
-NUM_DISTANCES = 16  # octaves
+NUM_DISTANCES = 16  # a distance's octave is its bit length
