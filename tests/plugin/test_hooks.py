@@ -1,7 +1,9 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from echodraft.plugin import versions
 from echodraft.plugin.hooks import OUTCOMES, Hook, StartupError, install
@@ -38,10 +40,17 @@ def test_a_hook_that_the_engine_dropped():
         check()
 
 
+def test_an_override_is_checked_and_not_applied():
+    hook = replace(HOOK, check_only=True)
+    install([hook], pytest.fail)()
+    assert OUTCOMES[hook] == "active"
+
+
+@pytest.mark.parametrize("check_only", [False, True])
 @pytest.mark.parametrize("target", ["json.JSONDecoder.gone", "no_such_module.function"])
-def test_a_target_that_is_gone(monkeypatch, target):
+def test_a_target_that_is_gone(monkeypatch, target, check_only):
     with pytest.raises(StartupError, match=f"{target}.*ECHODRAFT_DRAFTER=0"):
-        install([replace(HOOK, target=target)], monkeypatch.setattr)
+        install([replace(HOOK, target=target, check_only=check_only)], monkeypatch.setattr)
 
 
 @pytest.mark.parametrize(
@@ -56,8 +65,16 @@ def test_a_target_that_is_gone(monkeypatch, target):
 )
 def test_engine_versions(monkeypatch, version, supported):
     monkeypatch.setattr(versions.metadata, "version", lambda _: version)
+    monkeypatch.setitem(versions.SUPPORTED, "sglang", SpecifierSet(">=1.0.1,<1.1", True))
     if supported:
         assert versions.check_engine_version("sglang") is None
     else:
         with pytest.raises(StartupError, match=r"this is sglang .* ECHODRAFT=0"):
             versions.check_engine_version("sglang")
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_the_patches_are_for_the_first_supported_release(engine):
+    supported, release = versions.SUPPORTED[engine], Path("patches", engine, "RELEASE").read_text()
+    assert f">={release.strip()}" in map(str, supported)
+    assert supported.prereleases

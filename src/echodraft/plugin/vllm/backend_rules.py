@@ -1,18 +1,10 @@
-"""Step shapes, and the rules for backends whose shape depends on how they were set up."""
+"""The rules for backends whose shape depends on how they were set up."""
 
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from echodraft.plugin.hooks import StartupError
-
-
-class Shape(IntEnum):
-    """The widths that a step's decode requests may have. Each shape includes those before it."""
-
-    FIXED = 0  # the full draft length, as under stock speculation
-    UNIFORM = 1  # one width a step
-    RAGGED = 2  # also a width for each request, in steps that replay no full graph
+from echodraft.policy.shape import Shape
 
 
 class Support(NamedTuple):
@@ -44,7 +36,12 @@ def qualified_name(cls: type) -> str:
 
 def flashinfer(builder: Any) -> Support:
     """XQA takes ragged rows, and trtllm-gen does only under adaptive verification."""
-    return ANY_WIDTHS if builder.use_xqa or builder.use_trtllm_gen_varlen_decode else ONE_WIDTH
+    if builder.use_xqa or builder.use_trtllm_gen_varlen_decode:
+        return ANY_WIDTHS
+    if builder.use_trtllm_decode_attention:
+        return ONE_WIDTH
+    waits = "and under any speculation waits for the device in each step"
+    return Support(Shape.UNIFORM, f"{ONE_WIDTH.reason}, {waits}")
 
 
 def sparse_indexer(builder: Any) -> Support:
