@@ -1,0 +1,85 @@
+"""Fit the drafter's prior to recorded conversations.
+
+python -m training.fit TRACE... --out FILE [--hold-out SHARE] [--corpus-only]
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.traces import parse_traces
+from echodraft.drafting.prior import Prior, load_prior
+from training import scenarios
+from training.examples import Examples
+from training.network import initial_weights, to_weights, train
+from training.recorder import FEATURE_ROWS, PRIOR_SHAPE, Scenario, record
+from training.scenarios import Trace
+
+ROUGH_EPOCHS = 2
+EPOCHS = 6
+CORPUS_EPOCHS = 3
+
+
+def _collect(stage: str, replays: Sequence[Scenario], prior: Prior) -> Examples:
+    examples = Examples.join([record(scenario, prior)[0] for scenario in replays])
+    if not examples:
+        raise ValueError(f"the traces are too short to give an example for the {stage}")
+    print(f"Fitting the {stage} to {len(examples):,} examples", flush=True)
+    return examples
+
+
+def fit_without_corpus(traces: Sequence[Trace]) -> Prior:
+    """Which positions are learned from depends on the drafts, so a rough prior is fitted first."""
+    rows = range(PRIOR_SHAPE[0])
+    sample = [trace[: len(trace) // 6] for trace in traces]
+    blank = np.zeros(PRIOR_SHAPE, np.int16)
+    examples = _collect("rough prior", scenarios.without_corpus(sample), blank)
+    rough = train(initial_weights(), rows, examples, ROUGH_EPOCHS)
+    examples = _collect("prior", scenarios.without_corpus(traces), rough)
+    return train(initial_weights(), rows, examples, EPOCHS)
+
+
+def fit_corpus(traces: Sequence[Trace], prior: Prior) -> Prior:
+    """Fit the external corpus's rows anew. Drafts without a corpus stay as `prior` has them."""
+    rows = FEATURE_ROWS["corpus"]
+    start = prior.copy()
+    start[rows] = 0
+    examples = _collect("corpus feature", scenarios.with_corpus(traces), start)
+    return train(to_weights(start), rows, examples, CORPUS_EPOCHS)
+
+
+def fit(traces: Sequence[Trace]) -> Prior:
+    return fit_corpus(traces, fit_without_corpus(traces))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, required=True, help="the .npy file to write")
+    parser.add_argument(
+        "--hold-out",
+        type=scenarios.share,
+        default=0,
+        help="leave out this share of each trace's conversations, from its end",
+    )
+    parser.add_argument(
+        "--corpus-only",
+        action="store_true",
+        help="fit only the external corpus's rows, and keep the installed prior's others",
+    )
+    args, whole = parse_traces(parser, arguments)
+    if args.out.suffix != ".npy" or not args.out.parent.is_dir():
+        parser.error(f"--out must be a .npy file in a folder that exists, got {args.out}")
+    traces = [scenarios.split(trace, args.hold_out)[0] for trace in whole.values()]
+    torch.set_num_threads(1)  # so that the order of the sums does not depend on the core count
+    try:
+        prior = fit_corpus(traces, load_prior()) if args.corpus_only else fit(traces)
+    except ValueError as error:
+        parser.error(str(error))
+    np.save(args.out, prior)
+
+
+if __name__ == "__main__":
+    main()
