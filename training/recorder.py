@@ -12,26 +12,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft import Draft, DraftConfig
-from echodraft.drafting import model as m
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.host.simd import load_token
 from echodraft.drafting.host.state import TOKEN_BYTES, State
-from echodraft.drafting.host.votes import gather_votes, lanes_for
+from echodraft.drafting.host.votes import gather_votes, matches_for
 from echodraft.drafting.prior import Prior
 from echodraft.drafting.tokens import TokenIds
+from echodraft.kernels.drafter import features as f
+from echodraft.kernels.drafter import model as m
 from echodraft.logs.turns import Turn
 from echodraft.replay.simulate import Tally, replay
 from training.examples import HEADER, NUM_CANDIDATES, NUM_OWN, NUM_SHARED, TARGET, Examples
 
-_firsts = {name[2:].lower(): first for name, first in vars(m).items() if name.startswith("F_")}
-_ends = [*_firsts.values(), m.NUM_FEATURES][1:]
+# A feature's constant is its index in LAYOUTS, and the features are the module's first integers.
+_NAMES = [name for name, value in vars(f).items() if isinstance(value, int)][: len(f.LAYOUTS)]
 # The prior's rows for each feature. The row after the last is the output layer.
-FEATURE_ROWS = {name: range(first, end) for (name, first), end in zip(_firsts.items(), _ends)}
-PRIOR_SHAPE = (m.NUM_FEATURES + 1, m.HIDDEN)
+FEATURE_ROWS = {name.lower(): f.LAYOUTS[getattr(f, name)].rows for name in _NAMES}
+PRIOR_SHAPE = (f.NUM_FEATURES + 1, m.HIDDEN)
 PRIOR_SCALE = m.NETWORK_ONE
 
-_MAX_RECORD = HEADER + m.NUM_POSITION_FEATURES + m.MAX_CANDIDATES + m.MAX_VOTES
+_MAX_RECORD = HEADER + f.NUM_POSITION_FEATURES + f.MAX_CANDIDATES + f.MAX_VOTES
 
 
 @dataclass(frozen=True)
@@ -46,34 +47,34 @@ class Scenario:
 
 @numba.njit
 def _write_examples(
-    state: State, slot: int, address: int, records: NDArray[np.int16], sizes: NDArray[np.int64]
+    state: State, req_index: int, address: int, records: NDArray[np.int16], sizes: NDArray[np.int64]
 ) -> int:
     """Write one example for each of the `len(sizes)` tokens after the last draft's start.
 
     `address` is that of the request's first token. Returns how much of `records` was filled.
     """
-    request, ballot = state.requests[slot], state.ballot[0]
-    lanes, end = request.lanes, 0
+    request, candidates = state.requests[req_index], state.candidates[0]
+    matches, end = request.matches, 0
     for depth in range(len(sizes)):
-        position = address + (request.scanned + depth) * TOKEN_BYTES
+        position = address + (request.scan_length + depth) * TOKEN_BYTES
         token = load_token(position)
-        gather_votes(state, slot, depth, lanes, position)
-        lanes &= lanes_for(state, slot, depth, token)
+        gather_votes(state, req_index, depth, matches, position)
+        matches &= matches_for(state, req_index, depth, token)
 
         record = records[end:]
-        record[TARGET], record[NUM_SHARED] = 0, m.NUM_POSITION_FEATURES
-        record[NUM_CANDIDATES], record[NUM_OWN] = ballot.num_candidates, ballot.num_votes
-        for index in range(m.NUM_POSITION_FEATURES):
-            record[HEADER + index] = ballot.position_features[index]
-        counts = HEADER + m.NUM_POSITION_FEATURES
-        size = counts + ballot.num_candidates
-        for candidate in range(ballot.num_candidates):
-            if ballot.tokens[candidate] == token:
+        record[TARGET], record[NUM_SHARED] = 0, f.NUM_POSITION_FEATURES
+        record[NUM_CANDIDATES], record[NUM_OWN] = candidates.num_candidates, candidates.num_votes
+        for index in range(f.NUM_POSITION_FEATURES):
+            record[HEADER + index] = candidates.position_features[index]
+        counts = HEADER + f.NUM_POSITION_FEATURES
+        size = counts + candidates.num_candidates
+        for candidate in range(candidates.num_candidates):
+            if candidates.tokens[candidate] == token:
                 record[TARGET] = 1 + candidate
             first = size
-            for vote in range(ballot.num_votes):
-                if ballot.vote_candidates[vote] == candidate:
-                    record[size] = ballot.vote_features[vote]
+            for vote in range(candidates.num_votes):
+                if candidates.vote_candidates[vote] == candidate:
+                    record[size] = candidates.vote_features[vote]
                     size += 1
             record[counts + candidate] = size - first
         sizes[depth] = size
@@ -103,10 +104,10 @@ class _Recorder:
             return
         self._backend.extend(request_id, token_ids)
         if self._drafted:
-            slot = self._backend._slot(request_id)
-            address, _ = self._backend._locate(slot)
+            req_index = self._backend._req_index(request_id)
+            address, _ = self._backend._locate(req_index)
             sizes = np.empty(min(len(token_ids), self._config.max_draft_tokens), np.int64)
-            end = _write_examples(self._backend.state, slot, address, self._buffer, sizes)
+            end = _write_examples(self._backend.state, req_index, address, self._buffer, sizes)
             self.records.frombytes(self._buffer[:end].tobytes())
             self.sizes.frombytes(sizes.tobytes())
 
