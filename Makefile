@@ -15,7 +15,7 @@ VLLM_RIG := tests/rigs/vllm_cpu
 COMPILER_RIG := tests/rigs/ascend_compiler
 
 # Tests that import an engine run in that engine's environment, the rest in `dev`.
-SGLANG_TESTS := tests/plugin/sglang tests/verify
+SGLANG_TESTS := tests/plugin/sglang tests/verify tests/training
 ASCEND_TESTS := tests/platforms
 VLLM_TESTS := tests/plugin/vllm
 KERNEL_TESTS := tests/kernels
@@ -89,7 +89,7 @@ test-ascend: $(VENVS)/sglang/.ready  ## The tests on real SGLang and the pretend
 	$(SGLANG)/pytest $(ASCEND_TESTS) $(SELECT)
 
 benchmark: $(VENVS)/sglang/.ready  ## The drafter's quality, speed and ageing on TRACES="FILE..."
-	PATH="$(abspath $(SGLANG)):$$PATH" $(SGLANG)/python benchmarks/quality.py $(TRACES)
+	PYTHONPATH=. PATH="$(abspath $(SGLANG)):$$PATH" $(SGLANG)/python benchmarks/quality.py $(TRACES)
 	$(SGLANG)/python benchmarks/speed.py $(TRACES)
 	$(SGLANG)/python benchmarks/ageing.py $(TRACES)
 	$(SGLANG)/python benchmarks/warm_start.py $(TRACES)

@@ -1,6 +1,6 @@
 """Modelled speed-ups of our drafter and of the engines' own, on the same conversations.
 
-    python benchmarks/quality.py TRACE... [--held-out]
+    PYTHONPATH=. python benchmarks/quality.py TRACE... [--held-out]
 
 Run it where SGLang is installed, as `make benchmark` does.
 """
@@ -12,7 +12,6 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from fit_prior import fit
 from peers import RealSglangNgram, VllmSuffixCut
 from rich.console import Console
 from rich.table import Table
@@ -23,6 +22,7 @@ from echodraft.drafting import prior
 from echodraft.replay.simulate import TOKEN_COSTS, replay
 from echodraft.replay.stock.sglang import SglangNgram
 from echodraft.replay.stock.vllm import VllmNgram, VllmSuffix
+from training.fit import fit
 
 DRAFT_TOKENS = 8
 # A peer that cuts its drafts is credited with its best cut-off at each cost. Ours derives its own.

@@ -85,7 +85,7 @@ class _OnRig(SGLangServer):
 class SGLang(_OnRig):
     DEVICE = ("--device", "cpu", "--attention-backend", "torch_native")
     ENV = CPU_ENV
-    FEATURES = ("attention",)
+    FEATURES = ("attention", "seeds")
 
 
 class SGLangOnAscend(_OnRig):

@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.sampling import sampling_params_pool
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo, SamplingFacts
 from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.sampling.sampling_pipeline import _without_request_filters
 from sglang.srt.speculative import eagle_utils
 from torch.overrides import TorchFunctionMode
 
@@ -122,6 +123,25 @@ def test_after_a_prefill_a_neighbour_changes_plain_sglangs_seeded_token_and_not_
     stock = sampler.Sampler.forward
     ours = first_token(lambda *arguments: sampling.sample_after_prefill(stock, *arguments))
     assert ours == plain_draw(settings[0], logits[0], positions[0]) != first_token(stock)
+
+
+def test_a_mixed_prefill_keeps_its_seeds_where_sglang_asserts_them(configure):
+    configure(enable_deterministic_inference=True, rl_on_policy_target="fsdp")
+    settings, logits, positions = [{}, {"temperature": 0}], random_logits(2), torch.tensor([9, 4])
+    arguments = LogitsProcessorOutput(next_token_logits=logits.clone()), launch(settings)
+    tokens = sampling.sample_after_prefill(
+        sampler.Sampler.forward, sampler.Sampler(), *arguments, False, [], [], positions
+    )
+    assert tokens.tolist() == list(map(plain_draw, settings, logits, positions))
+
+
+def test_a_filter_that_a_watermark_has_applied_is_not_applied_again():
+    logits, positions = random_logits(WIDTH), torch.arange(WIDTH)[None]
+    filtered = _without_request_filters(
+        launch([{"sampling_seed": 5, "top_p": 0.8}]), torch.tensor([0])
+    )
+    unfiltered = draws.draw_tokens(logits, launch([{"sampling_seed": 5}]), positions)
+    assert torch.equal(draws.draw_tokens(logits, filtered, positions), unfiltered)
 
 
 def test_every_rank_takes_the_first_ranks_draws():

@@ -1,5 +1,6 @@
 """The graphs of the narrower widths: how many, where they live, and when they go."""
 
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -135,6 +136,27 @@ def test_a_width_that_fails_to_capture_is_dropped(model, expected, failing, left
     assert min(widths) == min({2, 12} - failing)
     assert f"{left} (no width 1: " in line
     assert "the kernel refuses this mask" in line
+
+
+def fail_to_capture_on_one_of_two_ranks(model):
+    from sglang_cpu_rig.graphs import RecordingBackend
+
+    from echodraft.plugin.sglang import graphs
+
+    engine = start(model)
+    two_ranks = SimpleNamespace(world_size=2, all_gather_object=lambda value: [value, None])
+    with (
+        mock.patch.object(RecordingBackend, "capture_one", side_effect=MemoryError("no room")),
+        mock.patch.object(graphs, "get_parallel", lambda: SimpleNamespace(tp_group=two_ranks)),
+        pytest.raises(RuntimeError) as failure,
+    ):
+        graphs.GraphsByWidth(engine.model_runner, (1, 12))
+    return str(failure.value)
+
+
+def test_among_several_ranks_a_failed_capture_stops_start_up(model):
+    message = forked(fail_to_capture_on_one_of_two_ranks, model, **OPTIONS)
+    assert re.search("at width 1: .*no room.*ECHODRAFT_TRIM=0", message)
 
 
 def serve_with_gathered_buffers(model):

@@ -131,6 +131,7 @@ def test_what_is_unknown_gets_the_stock_width_and_chains(shapes_of, differences,
     [
         ({"settings": {"enable_deterministic_inference": True}}, "--enable-deterministic"),
         ({"settings": {"cuda_graph_persistence": "load"}}, "--cuda-graph-persistence"),
+        ({"settings": {"forward_hooks": [{"name": "probe"}]}}, "--forward-hooks"),
         ({"settings": {"dcp_size": 2}}, "--dcp-size"),
         ({"settings": {"disaggregation_mode": "prefill"}}, "prefill server"),
         ({"lora_manager": object()}, "LoRA"),

@@ -84,6 +84,8 @@ def draw_tokens(logits: torch.Tensor, info: Any, positions: torch.Tensor) -> tor
     width = positions.shape[1]
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
     for requests, facts in group_requests(info.facts.params):
+        if not (info.facts.need_top_p or info.facts.need_min_p):  # or a watermark applied them
+            facts = msgspec.structs.replace(facts, need_top_p=False, need_min_p=False)
         members = [request * width + node for request in requests for node in range(width)]
         group_rows = async_h2d(members, dtype=torch.int64, device=logits.device)
         for rows in group_rows.split(max(SLICE_LOGITS // logits.shape[1], 1)):

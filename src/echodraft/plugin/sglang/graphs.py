@@ -22,6 +22,7 @@ from sglang.srt.model_executor.runner.base_cuda_graph_runner import (
 from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_spec
 from sglang.srt.utils import get_available_gpu_memory
 
+from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.sglang.backends import parts_of
 from echodraft.plugin.sglang.graph_sizes import narrow_batch_sizes
 
@@ -33,6 +34,11 @@ class _Width:
     settings: dict[str, int]
     attn_backend: Any = None
     graph_runner: Any = None
+
+
+def _describe_failure(width: int, error: Exception) -> str:
+    logger.warning("echodraft cannot verify at width %d.", width, exc_info=error)
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 class _NarrowGraphRunner(DecodeCudaGraphRunner):
@@ -84,7 +90,10 @@ class GraphsByWidth:
     def release(self) -> None:
         """Free the narrower widths' graphs, which the garbage collector never would."""
         while self._narrow:
-            self._release(self._narrow.popitem()[1])
+            runner = self._narrow.popitem()[1].graph_runner
+            if runner is not self._widest_runner:
+                eager_runner = self._model_runner.eager_runner
+                release_decode_cuda_graph(decode_runner=runner, eager_runner=eager_runner)
 
     @contextmanager
     def use(self, width: int) -> Iterator[None]:
@@ -137,19 +146,26 @@ class GraphsByWidth:
             # One draft token cannot branch, so backends may take their cheaper causal path.
             settings["speculative_eagle_topk"] = 1
         narrow, failure = _Width(settings, graph_runner=self._widest_runner), None
+        group = get_parallel().tp_group
         try:
             with get_spec().override(**settings):
                 narrow.attn_backend = self._new_attn_backend()
-            if self.captured:
-                narrow.graph_runner = self._capture(narrow, batch_sizes)
-        except Exception as error:  # SGLang reports a failed capture as a bare Exception
-            logger.warning("echodraft cannot verify at width %d.", width, exc_info=True)
-            failure = "".join(f"{type(error).__name__}: {error}".splitlines()[:1])
+        except Exception as error:
+            failure = _describe_failure(width, error)
         # A width that one rank lacks would hang the others.
-        failures = [text for text in get_parallel().tp_group.all_gather_object(failure) if text]
-        if failures:
-            self._release(narrow)
-            self.dropped[width] = failures[0]
+        failure = next(filter(None, group.all_gather_object(failure)), None)
+        if self.captured and not failure:
+            try:
+                narrow.graph_runner = self._capture(narrow, batch_sizes)
+            except Exception as error:  # SGLang reports a failed capture as a bare Exception
+                failure = _describe_failure(width, error)
+                if group.world_size > 1:  # the others may be waiting in the capture's collectives
+                    raise StartupError(
+                        f"echodraft cannot capture graphs at width {width}: {failure}. "
+                        "Set ECHODRAFT_TRIM=0 to verify at the full width."
+                    ) from error
+        if failure:
+            self.dropped[width] = failure
         else:
             self._narrow[width] = narrow
             self.added_graphs += len(batch_sizes)
@@ -160,12 +176,6 @@ class GraphsByWidth:
         config.decode.bs = batch_sizes
         with self._swapped_in(narrow), get_exec().graph.override(cuda_graph_config=config):
             return _NarrowGraphRunner(self._model_runner, self._widest_runner)
-
-    def _release(self, narrow: _Width) -> None:
-        if narrow.graph_runner is not self._widest_runner:
-            release_decode_cuda_graph(
-                decode_runner=narrow.graph_runner, eager_runner=self._model_runner.eager_runner
-            )
 
     def _new_attn_backend(self) -> Any:
         runner, widest = self._model_runner, self._model_runner.attn_backend

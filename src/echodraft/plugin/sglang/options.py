@@ -19,6 +19,7 @@ FIXED_WIDTH = {
     "enable_hisparse": "sizes its device buffer for one width",
     "cuda_graph_persistence": "archives one set of decode graphs",
     "kt_weight_path": "keeps buffers for one list of batch sizes",
+    "forward_hooks": "would be captured into the narrower graphs alone",
     "kv_canary": "checks steps of the configured width",
     **dict.fromkeys(
         (

@@ -113,15 +113,14 @@ def sample_after_prefill(
     tokens = draw_tokens(logits, info, positions[:, None])
     logits_output.next_token_logits = torch.full_like(logits, -torch.inf).scatter_(1, tokens, 0)
     facts = msgspec.structs.replace(
-        info.facts, seeded=False, need_top_k=False, need_top_p=False, need_min_p=False
+        info.facts, need_top_k=False, need_top_p=False, need_min_p=False
     )
-    unseeded = dataclasses.replace(info, sampling_seeds=None, facts=facts)
     real_logits = logits if logprob_logits is None else logprob_logits
     try:
         return original(
             sampler,
             logits_output,
-            unseeded,
+            dataclasses.replace(info, facts=facts),
             *rest,
             logprob_logits=real_logits if return_logprob else None,
         )

@@ -14,7 +14,7 @@ def upset_second_rank(_result, scheduler):
         return
     from echodraft.plugin.sglang import draws, timing
 
-    draws.draw = lambda probs, _noise: probs.argmin(dim=-1)
+    draws._draw_seeded = draws._draw_unseeded = lambda logits, *_: logits.argmin(dim=-1)
     jumps = random.Random(0)
     timing.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() + jumps.random())
     load = scheduler.draft_worker.add_external_corpus
