@@ -27,7 +27,8 @@ ENGINE_ENVS := $(VENVS)/dev/.ready $(VENVS)/sglang/.ready $(VENVS)/vllm/.ready
 # Besides the one that vLLM pins.
 OTHER_TRITONS := 3.6.0 3.7.0 3.9.0
 # The first release that an engine's extra in pyproject.toml supports is the one that is tested.
-tested = $(1)==$(shell sed -n 's/^$(1) = \["$(1)>=\([^,]*\),.*/\1/p' pyproject.toml)
+tested = $(1)==$(or $(shell sed -n 's/^$(1) = \["$(1)>=\([^,]*\),.*/\1/p' pyproject.toml),$(error \
+	pyproject.toml needs a line of the form $(1) = ["$(1)>=FIRST,<END"]))
 SELECT := -m "not slow"
 
 # Without cached bytecode an engine takes twice as long to start.

@@ -15,9 +15,11 @@ from patches.series import (
     FOLDER,
     PACKAGE_PATHS,
     UV,
+    CommandError,
     Series,
     fetch_release,
     git,
+    run,
     touched_paths,
 )
 from tests.release.patched import apply_series
@@ -39,8 +41,21 @@ def series(request):
     return Series(request.param)
 
 
+def pinned_by_make(engine, folder):
+    """The release that the Makefile would install, by the pyproject.toml in `folder`."""
+    rule = f"pin: ; @echo $(call tested,{engine})"
+    options = "--no-print-directory", "-f", FOLDER.parent / "Makefile", "--eval", rule
+    return run("make", *options, "pin", cwd=folder).strip()
+
+
+def test_make_refuses_an_extra_that_it_cannot_read(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('sglang = ["sglang~=1.1.0"]\n')
+    with pytest.raises(CommandError, match="sglang>=FIRST,<END"):
+        pinned_by_make("sglang", tmp_path)
+
+
 def test_the_series_applies_to_the_release_that_the_tests_pin(series, tmp_path):
-    assert f"{series.engine}=={series.version})" in (FOLDER.parent / "Makefile").read_text()
+    assert pinned_by_make(series.engine, FOLDER.parent) == f"{series.engine}=={series.version}"
     assert series.version in SUPPORTED[series.engine]
     states = apply_series(series, tmp_path)
     assert len(states) == len(series.patches) + 1 > 1
