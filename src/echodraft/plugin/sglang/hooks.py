@@ -122,6 +122,7 @@ ASCEND_HOOKS = (
         reason="the vendor's cache_loc_update runs past an output of under 16 slots a request",
         flag="ECHODRAFT_NPU",
         retired_by="allocating that output at 16 slots a request",
+        patch=patches.NGRAM_ON_NPU,
     ),
     Hook(
         target="sglang.kernels.ops.speculative.spec_tree.verify_tree_greedy_func",
