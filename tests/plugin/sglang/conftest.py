@@ -17,7 +17,11 @@ from tests.plugin.sglang.prompts import CONTEXT_LENGTH, SHARED, STARTUP_DOCUMENT
 @pytest.fixture(scope="session")
 def plain():
     """No speculation, with the plugin installed."""
-    with SGLang(*SHARED, "--context-length", CONTEXT_LENGTH, features=("seeds",)) as server:
+    with SGLang(
+        *SHARED,
+        "--context-length",
+        CONTEXT_LENGTH,
+    ) as server:
         yield server
 
 
@@ -33,7 +37,7 @@ def shared_server(tmp_path_factory):
         *("--speculative-ngram-external-sam-budget", 4),
         *("--speculative-ngram-external-corpus-max-tokens", 2000),
     )
-    features = "overlap", "graphs", "recorder", "seeds"
+    features = "overlap", "graphs", "recorder"
     with SGLang(*NGRAM, *SHARED, *arguments, env=STEADY, features=features) as server:
         yield server
 

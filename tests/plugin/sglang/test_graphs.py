@@ -147,7 +147,7 @@ def fail_to_capture_on_one_of_two_ranks(model):
     two_ranks = SimpleNamespace(world_size=2, all_gather_object=lambda value: [value, None])
     with (
         mock.patch.object(RecordingBackend, "capture_one", side_effect=MemoryError("no room")),
-        mock.patch.object(graphs, "get_parallel", lambda: SimpleNamespace(tp_group=two_ranks)),
+        mock.patch.object(graphs, "get_parallel", return_value=SimpleNamespace(tp_group=two_ranks)),
         pytest.raises(RuntimeError) as failure,
     ):
         graphs.GraphsByWidth(engine.model_runner, (1, 12))

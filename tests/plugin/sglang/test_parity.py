@@ -71,7 +71,7 @@ def pair(request, tmp_path_factory):
     setting = request.param
     model = save_tiny_model(tmp_path_factory.mktemp(setting.kind), setting.kind)
     options = {"model": model, "env": ENV}
-    arguments, features = (*COMMON, *setting.arguments), ("seeds", *setting.features)
+    arguments, features = (*COMMON, *setting.arguments), setting.features
     speculating = *NGRAM, *arguments, *CROWDED, "--enable-metrics", "--decode-log-interval", 1
     as_on_cuda = *features, "overlap", "graphs", "recorder", "sampling_kernel"
     with (

@@ -1,4 +1,4 @@
-"""Check the device's limits, and settle the draft's shape, as SGLang resolves its arguments."""
+"""Check the device's limits, and choose the draft's shape, as SGLang resolves its arguments."""
 
 import logging
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def resolve_arguments(
             _check_platform(server_args, platform)
             if flags.drafter:
                 _check_drafter(config, flags)
-                _settle_width(server_args)
+                _resolve_width(server_args)
             if not platform.trees or (flags.drafter and not _verifies_trees(server_args)):
                 # Backends take their causal path, and SGLang allows pages, only at breadth 1.
                 declare_resolution(server_args, "echodraft", speculative_ngram_max_bfs_breadth=1)
@@ -92,7 +92,7 @@ def _check_drafter(config: Any, flags: Flags) -> None:
     read_preload(flags, lambda: TokenizerSource(name, config.revision, config.trust_remote_code))
 
 
-def _settle_width(server_args: Any) -> None:
+def _resolve_width(server_args: Any) -> None:
     config = resolving_view(server_args)
     if config.speculative_num_draft_tokens is not None:
         return

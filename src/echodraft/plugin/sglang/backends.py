@@ -147,7 +147,7 @@ WRAPPERS = {
     "ShortConvHybridAttnBackend": ("full_attn_backend", "linear_attn_backend"),
 }
 
-# Trees are settled before any backend is made, from the name in `--attention-backend`.
+# Trees or chains are chosen before any backend is made, from the name in `--attention-backend`.
 NAMES = {
     "aiter": ATTENTION["AiterAttnBackend"],
     "ascend": ATTENTION["AscendAttnBackend"],

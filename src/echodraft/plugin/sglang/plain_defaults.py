@@ -61,7 +61,7 @@ def _forget_topk(server_args: Any, resolve_stock: Callable[[Any], None]) -> None
     resolve_stock(server_args)
 
 
-def _settle_chains_early(server_args: Any, resolve_stock: Callable[[Any], None]) -> None:
+def _resolve_chains_early(server_args: Any, resolve_stock: Callable[[Any], None]) -> None:
     """An NVFP4 KV cache is refused with trees, before the step in which we would rule them out."""
     config = resolving_view(server_args)
     if (
@@ -76,5 +76,5 @@ def _settle_chains_early(server_args: Any, resolve_stock: Callable[[Any], None])
 # What goes around each of SGLang's steps that come before `handle_speculative_decoding`.
 EARLY_STEPS = {
     "handle_missing_default_values": _forget_topk,
-    "handle_kv4_compatibility": _settle_chains_early,
+    "handle_kv4_compatibility": _resolve_chains_early,
 }

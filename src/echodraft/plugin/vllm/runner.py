@@ -83,8 +83,11 @@ def _plan(speculator: EchodraftSpeculator, scheduled: Any) -> dict[str, int]:
     if speculator.support.shape is Shape.UNIFORM:
         # The token budget or the context limit may have left a request a shorter draft, or none.
         new = {request.req_id for request in scheduled.scheduled_new_reqs}
-        decodes = (n for r, n in tokens.items() if r in drafts or (n == 1 and r not in new))
-        lengths = [min(lengths[0], min(decodes) - 1)] * len(lengths)
+        decodes = {n for r, n in tokens.items() if r in drafts or (n == 1 and r not in new)}
+        most = min(decodes)
+        if len(decodes) > 1:  # and a width with no graph may also cost a backend new buffers
+            most = max(width for width in speculator.widths if width <= most)
+        lengths = [min(lengths[0], most - 1)] * len(lengths)
     return dict(zip(drafts, lengths, strict=True))
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from echodraft.policy.widths import verify_widths
+
 # The most of the token budget that decodes may take while a prefill is short of it.
 _DECODE_SHARE = 0.25
 
@@ -44,8 +46,10 @@ def _leave_room_for_prefills(scheduled: Any, budget: int) -> None:
     if scheduled.total_num_scheduled_tokens < budget:
         return
     if any(count > 1 for request, count in tokens.items() if request not in drafts):
-        fitting = max(int(budget * _DECODE_SHARE) // len(tokens) - 1, 0)
-        scheduled.num_spec_tokens_to_schedule = min(scheduled.num_spec_tokens_to_schedule, fitting)
+        length = scheduled.num_spec_tokens_to_schedule
+        most = max(budget * _DECODE_SHARE / len(tokens), 1)
+        width = max(width for width in verify_widths(length + 1) if width <= most)
+        scheduled.num_spec_tokens_to_schedule = width - 1
 
 
 def sort_batch_req_ids(

@@ -56,6 +56,7 @@ class EchodraftSpeculator(BaseSpeculator):
         num_valid_draft_tokens: [max_num_reqs], on the device: each request's last draft length.
         draft_token_confidence_probs: [requests, K], for vLLM's adaptive verification.
         warming_up: Whether every request so far was one of vLLM's own.
+        widths: Those that get graphs.
         support: The shape that the attention backends allow, once the KV cache exists.
         lengths: Sets each step's draft lengths, from then on.
     """
@@ -99,7 +100,7 @@ class EchodraftSpeculator(BaseSpeculator):
         self.warming_up = True
         self._saw_warm_up = False  # since the last reset
         self._has_graphs = False
-        self._widths = verify_widths(self._depth + 1)
+        self.widths = verify_widths(self._depth + 1)
         max_in_flight = vllm_config.max_concurrent_batches - 1
         self._readback = Readback(self._shape, max_in_flight, device, PIN_MEMORY)
         self._description = [
@@ -119,7 +120,7 @@ class EchodraftSpeculator(BaseSpeculator):
         if self.trimming.is_ours and support.shape is Shape.FIXED:
             self.trimming = Trimming.STOCK_SHAPE
         if self.trimming.is_ours:
-            add_narrow_graphs(graph_manager, self._widths)
+            add_narrow_graphs(graph_manager, self.widths)
         # vLLM frees the graphs that it captured to measure their memory by dropping the manager.
         self._graph_manager = weakref.proxy(graph_manager)
         self._plan_afresh()
@@ -217,7 +218,7 @@ class EchodraftSpeculator(BaseSpeculator):
         lagged = self.trimming is Trimming.LAGGED
         shape, cost = self.support.shape, self._flags.token_cost
         self.lengths = DraftLengths(
-            Planner(self._widths, shape, cost, graphs=self._has_graphs, lagged=lagged),
+            Planner(self.widths, shape, cost, graphs=self._has_graphs, lagged=lagged),
             (Forecast if lagged else LatestDrafts)(*self._shape),
             self._readback,
             self._readback.max_in_flight if lagged else 0,
