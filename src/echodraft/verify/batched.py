@@ -1,8 +1,8 @@
 """The rule for a batch of deterministic drafts, chains or trees, with no wait for the device.
 
-For such a draft, accepting x with probability p(x), and else drawing from the rest of p, is the same as
-drawing from p and accepting x if it came up. In that form the drawn token does not depend on what
-was drafted, and siblings in a tree need no special case.
+For such a draft, accepting x with probability p(x), and else drawing from the rest of p, is the
+same as drawing from p and accepting x if it came up. In that form the drawn token does not depend
+on what was drafted, and siblings in a tree need no special case.
 """
 
 from typing import NamedTuple

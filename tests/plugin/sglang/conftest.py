@@ -17,11 +17,7 @@ from tests.plugin.sglang.prompts import CONTEXT_LENGTH, SHARED, STARTUP_DOCUMENT
 @pytest.fixture(scope="session")
 def plain():
     """No speculation, with the plugin installed."""
-    with SGLang(
-        *SHARED,
-        "--context-length",
-        CONTEXT_LENGTH,
-    ) as server:
+    with SGLang(*SHARED, "--context-length", CONTEXT_LENGTH) as server:
         yield server
 
 

@@ -24,12 +24,7 @@ SEEDED = {"temperature": 0.8, "sampling_seed": 7, "ignore_eos": True}
 
 
 def ngram(*arguments, env):
-    return SGLang(
-        *NGRAM,
-        *SHARED,
-        *arguments,
-        env=env,
-    )
+    return SGLang(*NGRAM, *SHARED, *arguments, env=env)
 
 
 def test_samples_follow_the_model(server):
