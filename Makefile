@@ -2,6 +2,7 @@
 
 PYTHON ?= python3.11
 ENGINE ?= sglang
+JOBS ?= 2
 
 VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
@@ -30,6 +31,8 @@ OTHER_TRITONS := 3.6.0 3.7.0 3.9.0
 tested = $(1)==$(or $(shell sed -n 's/^$(1) = \["$(1)>=\([^,]*\),.*/\1/p' pyproject.toml),$(error \
 	pyproject.toml needs a line of the form $(1) = ["$(1)>=FIRST,<END"]))
 SELECT := -m "not slow"
+# Longest first, so that the jobs end together.
+SUITES := test-sglang test-vllm test-kernels test-ascend check-kernels test-fast test-series
 
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -46,7 +49,9 @@ demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and
 doctor: $(DEMO_ENV)/.ready  ## Check every hook against ENGINE, with no model
 	$(DEMO_ENV)/bin/python -m tests.rigs.doctor $(ENGINE)
 
-test: test-fast test-series test-sglang test-vllm test-ascend test-kernels check-kernels  ## Lint, unit tests and the real engines
+# The environments come first and one by one, since each install writes the package's metadata.
+test: lint $(ENGINE_ENVS) $(VENVS)/ascend/.ready  ## Lint, unit tests and the real engines
+	$(MAKE) --no-print-directory --output-sync -j$(JOBS) $(SUITES) SELECT='$(SELECT)'
 
 test-all: SELECT :=
 test-all: test check-patches check-install test-tritons  ## The same, with all that is slow
