@@ -105,8 +105,8 @@ _ASCEND_KV_HOOKS = tuple(
         "dsa_cache_layer_split.LayerSplitNPUMLATokenToKVPool",
     )
 )
-ASCEND_HOOKS = (
-    *_ASCEND_KV_HOOKS,
+# Its target can be imported only through its replacement.
+ASCEND_IMPORT_HOOKS = (
     Hook(
         target="sglang.kernels.ops.speculative.reconstruct_tree.reconstruct_indices_from_tree_mask",
         replacement="echodraft.platforms.ascend.support:import_tree_reconstruction",
@@ -116,6 +116,9 @@ ASCEND_HOOKS = (
         patch=patches.HOST_TREES,
         check_only=True,
     ),
+)
+ASCEND_HOOKS = (
+    *_ASCEND_KV_HOOKS,
     Hook(
         target="sglang.kernels.ops.speculative.cache_locs.assign_extend_cache_locs_func",
         replacement="echodraft.platforms.ascend.verify:gather_cache_locs",

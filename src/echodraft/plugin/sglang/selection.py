@@ -38,7 +38,7 @@ def _prepare_ngram() -> type | None:
         from echodraft.platforms.ascend.support import import_tree_reconstruction
 
         import_tree_reconstruction()
-        hooks.install_now(hooks.ASCEND_HOOKS)
+        hooks.install_now(hooks.ASCEND_IMPORT_HOOKS + hooks.ASCEND_HOOKS)
     from echodraft.plugin.sglang.sampling import describe_sampling
 
     hooks.install_now(output_hooks.RESPONSE_HOOKS)
