@@ -29,7 +29,8 @@ def test_the_plugin_serves_on_a_patched_engine(patched, reference):
 
 
 def test_it_retires_exactly_the_hooks_that_name_a_patch(patched):
-    env = ASCEND_ENV if patched.engine == "sglang" else RIG_ENV
+    # With SGLang's own drafter, since one patch retires a hook that only it needs.
+    env = ASCEND_ENV | {"ECHODRAFT_DRAFTER": "0"} if patched.engine == "sglang" else RIG_ENV
     doctor = patched.run("python", "-m", "echodraft", "doctor", "--json", env=env)
     assert doctor.returncode == 0, doctor.stdout
     [engine] = json.loads(doctor.stdout)["engines"]
