@@ -68,7 +68,8 @@ class DraftLengths:
     def end_step(self, batch: Any, probabilities: torch.Tensor | None) -> None:
         """`probabilities` are the drafter's, [requests, K] on the device, if it drafted."""
         if self._group.rank_in_group == 0:
-            self._take_in_results(self._readback.max_in_flight)  # frees a buffer, if none is
+            # A step in which vLLM asks for no drafts has not yet freed a buffer of the ring.
+            self._take_in_results(self._readback.max_in_flight)
             widths = batch.num_scheduled_tokens
             uniform = not batch.has_prefill and widths.min() == widths.max()
             self._steps += 1
@@ -84,8 +85,10 @@ class DraftLengths:
     def _plan(self, request_ids: Sequence[str], decodes_only: bool) -> list[int]:
         self._take_in_results(self._plans_ahead_by)
         probabilities = self._drafts.probabilities(self._indices(request_ids))
+        if not decodes_only:
+            return self._planner.plan(probabilities, decodes_only=False).tolist()
         widths = graph_widths(self._graph_manager, self._planner.widths, len(request_ids))
-        return self._planner.plan(probabilities, widths, decodes_only).tolist()
+        return self._planner.plan(probabilities, widths).tolist()
 
     def _begin_drafting(self, batch: Any) -> float | None:
         self._take_in_results(self._readback.max_in_flight)
