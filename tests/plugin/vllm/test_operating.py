@@ -93,7 +93,7 @@ def test_parity_with_other_heads(request, with_head, method, arguments, options)
 @pytest.mark.parametrize("attention", ["any", "uniform"])
 def test_soak_with_a_head(with_head, tiny_plain, attention):
     clients = soak.traffic(48, longest_prompt=36, longest_output=24)
-    arguments = *TIGHT, *GRAPHS, "--block-size", 16, "--num-gpu-blocks-override", 30
+    arguments = *TIGHT, *GRAPHS, "--block-size", 16, "--num-gpu-blocks-override", 16
     env = {"RIG_ATTENTION": attention}
     with with_its_head(with_head, "eagle", *arguments, env=env, **LAGGED) as server:
         soak.assert_soak(server, clients, soak.reference(tiny_plain, clients))
