@@ -65,8 +65,16 @@ def ask_all(server, bodies, clients):
         return list(pool.map(lambda body: ask(server, body), bodies))
 
 
+def _last_row(state):
+    """With or without speculation, SGLang gives all the rows of a prefill pass for a last token
+    that came from one: in a mixed chunk, or after a retraction."""
+    return state[-1] if state and isinstance(state[-1], list) else state
+
+
 def differences(got, expected, ignore=(), path=""):
     """A line for each place at which two responses differ, but for the fields named `ignore`."""
+    if path.startswith(".choices") and path.endswith(".hidden_states"):
+        got, expected = _last_row(got), _last_row(expected)
     if isinstance(got, dict) and isinstance(expected, dict):
         for key in sorted((got.keys() | expected.keys()) - _INCIDENTAL - set(ignore)):
             yield from differences(got.get(key), expected.get(key), ignore, f"{path}.{key}")
