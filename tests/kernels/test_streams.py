@@ -1,6 +1,7 @@
 """On a device with streams and graphs, the Triton backend still does what the host backend does."""
 
 import copy
+import gc
 import random
 
 import pytest
@@ -110,6 +111,7 @@ def test_graphs_go_with_the_tensors_that_they_point_to():
         twins.step({0: [1]})
         twins.history = TokenHistory(*(each.clone() for each in twins.history))
         twins.host._history = twins.history
+        gc.collect()  # or the interpreter's garbage keeps the old tensors alive
         twins.triton.resize(twins.history)
         assert twins.step({0: [2]}) == [[1, 2]]
         assert_same_learning(*twins.backends)

@@ -2,7 +2,7 @@
 
 A launch waits in its stream until something needs it done: a torch operation on that stream, or an
 event that another stream waits for. A graph runs nothing as it is captured, and keeps its launches'
-numbers and addresses, but not their tensors alive.
+numbers and addresses, but not their tensors alive: those must be there when it is replayed.
 """
 
 import contextlib
@@ -74,7 +74,9 @@ class _Graph:
 
     def replay(self):
         self._device.calls.append("replay")
-        for launch in self.launches:
+        with _disable_current_modes():
+            launches = [bind() for bind in self.launches]
+        for launch in launches:
             self._device.stream.add(launch)
 
 
@@ -126,7 +128,7 @@ class Device(TorchDispatchMode):
         assert binary in self.compiled, f"{name} was compiled in a capture"
         baked = _mapped(lambda each: _Address(each) if torch.is_tensor(each) else each, args)
         revive = partial(_mapped, lambda each: each.tensor() if type(each) is _Address else each)
-        self._capturing.launches.append(lambda: run(*revive(baked)))
+        self._capturing.launches.append(lambda: partial(run, *revive(baked)))
 
     @contextlib.contextmanager
     def installed(self):
