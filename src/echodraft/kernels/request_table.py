@@ -55,12 +55,18 @@ def _gather(batch, first, block: tl.constexpr, tile: tl.constexpr):
 
 
 @triton.jit
+def _count(flags, axis: tl.constexpr = None):
+    """Summed as floats, which is exact. Triton 3.9 would pack them into bits on the stack."""
+    return tl.sum(flags.to(tl.float32), axis).to(tl.int32)
+
+
+@triton.jit
 def _count_from(least, head, batch, rows, block: tl.constexpr, tile: tl.constexpr):
     """How many probabilities reach `least`. The first block, `head`, stays in registers."""
-    count = tl.sum((head >= least).to(tl.int32))
+    count = _count(head >= least)
     first = tl.full((), block, tl.int32)
     while first < rows:
-        count += tl.sum((_gather(batch, first, block, tile) >= least).to(tl.int32))
+        count += _count(_gather(batch, first, block, tile) >= least)
         first += block
     return count
 
@@ -94,9 +100,9 @@ def share_kernel(
     first = tl.zeros((), tl.int32)
     while first < rows:
         values = _gather(batch, first, block, tile)
-        ties = tl.sum((values == least).to(tl.int32), 1)
+        ties = _count(values == least, 1)
         won = tl.minimum(tl.maximum(left - tl.cumsum(ties, 0) + ties, 0), ties)
         row = first + tl.arange(0, block)
-        tl.store(shares + row, tl.sum((values > least).to(tl.int32), 1) + won, mask=row < rows)
+        tl.store(shares + row, _count(values > least, 1) + won, mask=row < rows)
         left -= tl.sum(ties)
         first += block
