@@ -79,6 +79,15 @@ def test_the_recommended_length_suits_the_traffic_and_the_launch_lines_keep_the_
     assert any("repeats too little" in note for note in result["notes"]) == (length == 4)
 
 
+@pytest.mark.parametrize(("options", "cost"), [((), "0.02"), (("--token-cost", 0.3), "0.3")])
+def test_the_recommendation_names_its_token_cost_since_the_device_table_has_other_speed_ups(
+    run, options, cost
+):
+    lines = run([CHAT] * 3, *H100, "--concurrency", 1, *options).stdout.splitlines()
+    [line] = (line for line in lines if line.startswith("Recommended draft length"))
+    assert f"(modelled at token cost {cost}: " in line
+
+
 def accepted(result):
     return report(result)["results"][0]["draft_tokens_accepted"]
 

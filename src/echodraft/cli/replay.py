@@ -257,7 +257,8 @@ def _print(study: "Study", with_speedups: bool) -> None:
 
 def _print_launch(study: "Study", launch: dict[str, str]) -> None:
     lengths = ", ".join(f"{gain:.2f}x with {length}" for length, gain in study.by_length.items())
-    typer.echo(f"Recommended draft length: at least {study.recommended_length} ({lengths}).")
+    basis = f"modelled at token cost {study.length_cost:g}: {lengths}"
+    typer.echo(f"Recommended draft length: at least {study.recommended_length} ({basis}).")
     typer.echo("By default a server drafts as far as it can, and verifies what pays. Launch with:")
     for line in launch.values():
         common.echo(f"  {line}")
