@@ -29,9 +29,9 @@ NEED_MORE := $(SGLANG_TESTS) $(ASCEND_TESTS) $(VLLM_TESTS) $(KERNEL_TESTS) $(GAT
 ENGINE_ENVS := $(VENVS)/dev/.ready $(VENVS)/sglang/.ready $(VENVS)/vllm/.ready
 # Besides the one that vLLM pins.
 OTHER_TRITONS := 3.6.0 3.7.0 3.9.0
-# The first release that an engine's extra in pyproject.toml supports is the one that is tested.
-tested = $(1)==$(or $(shell sed -n 's/^$(1) = \["$(1)>=\([^,]*\),.*/\1/p' pyproject.toml),$(error \
-	pyproject.toml needs a line of the form $(1) = ["$(1)>=FIRST,<END"]))
+# The newest release in each engine's range in pyproject.toml.
+TESTED_SGLANG := sglang==1.0.1
+TESTED_VLLM := vllm==0.36.0
 SELECT := -m "not slow"
 # Longest first, so that the jobs end together.
 SUITES := test-sglang test-vllm test-kernels test-ascend check-kernels test-fast test-series
@@ -144,13 +144,13 @@ $(VENVS)/dev/.ready: pyproject.toml tests/requirements.txt | $(UV)
 	$(call install,-r tests/requirements.txt)
 
 $(VENVS)/sglang/.ready: pyproject.toml $(SGLANG_RIG)/pyproject.toml $(SGLANG_RIG)/requirements.txt | $(UV)
-	$(call install,-r $(SGLANG_RIG)/requirements.txt -e $(SGLANG_RIG) $(call tested,sglang))
+	$(call install,-r $(SGLANG_RIG)/requirements.txt -e $(SGLANG_RIG) $(TESTED_SGLANG))
 
 $(VENVS)/vllm/.ready: pyproject.toml $(VLLM_RIG)/pyproject.toml $(VLLM_RIG)/requirements.txt | $(UV)
-	$(call install,-r $(VLLM_RIG)/requirements.txt -e $(VLLM_RIG) $(call tested,vllm))
+	$(call install,-r $(VLLM_RIG)/requirements.txt -e $(VLLM_RIG) $(TESTED_VLLM))
 
 $(VENVS)/ascend/.ready: pyproject.toml $(COMPILER_RIG)/requirements.txt | $(UV)
-	$(call install,-r $(COMPILER_RIG)/requirements.txt $(call tested,sglang))
+	$(call install,-r $(COMPILER_RIG)/requirements.txt $(TESTED_SGLANG))
 
 # Its build imports torch, so it borrows SGLang's. In a folder of its own, no test sees it.
 $(ARCTIC)/.ready: | $(VENVS)/sglang/.ready
