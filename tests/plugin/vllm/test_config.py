@@ -20,7 +20,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import _CUSTOM_CONFIGS
 
 from echodraft.plugin import versions
 from echodraft.plugin.hooks import Hook, StartupError
-from echodraft.plugin.vllm import draft_length, hooks, register, reports
+from echodraft.plugin.vllm import draft_length, register, reports, request_hooks
 from echodraft.plugin.vllm.backend_table import CHOOSE_THEIR_BACKEND, OWN_MODEL_STATES
 from echodraft.plugin.vllm.config import EchodraftConfig, StockConfig
 from echodraft.plugin.vllm.draft_length import describe_capacity
@@ -82,7 +82,7 @@ def test_an_unsupported_release_may_be_tried(monkeypatch, caplog_vllm, tiny_mode
     assert caplog_vllm.text.count("this is vllm 0.99. ECHODRAFT_CHECK_VERSION=0 tries it") == 1
 
     monkeypatch.setenv("ECHODRAFT_CHECK_VERSION", "0")
-    gone = replace(hooks.CHAT_HOOKS[0], target="vllm.engine.arg_utils.EngineArgs.gone")
+    gone = replace(request_hooks.CHAT_HOOKS[0], target="vllm.engine.arg_utils.EngineArgs.gone")
     monkeypatch.setattr("echodraft.plugin.vllm.config.CHAT_HOOKS", (gone,))
     with pytest.raises(StartupError, match="cannot hook"):
         make_config()

@@ -57,18 +57,6 @@ STOP_HOOKS = (
     ),
 )
 
-# Not on Ascend, which has no such backend.
-WINDOW_HOOKS = (
-    Hook(
-        target="sglang.srt.layers.attention.triton_backend.TritonAttnBackend.forward_extend",
-        replacement=f"{_OURS}.sliding_window:forward_extend",
-        reason="the Triton backend verifies with a sliding window one key longer than its decode's",
-        flag="ECHODRAFT",
-        retired_by="decoding with the whole window",
-        patch=patches.WHOLE_WINDOW,
-    ),
-)
-
 # Under NGRAM.
 CAPTURE_HOOKS = (
     Hook(

@@ -10,7 +10,14 @@ from sglang.srt.runtime_context import get_device, get_spec
 from echodraft.flags import read_flags
 from echodraft.platforms import ASCEND, platform_of
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang import draft_hooks, hooks, joint_hooks, output_hooks, worker_hooks
+from echodraft.plugin.sglang import (
+    draft_hooks,
+    hooks,
+    joint_hooks,
+    output_hooks,
+    stream_hooks,
+    worker_hooks,
+)
 from echodraft.plugin.sglang.algorithms import is_joint, we_draft
 
 logger = logging.getLogger("echodraft")
@@ -43,7 +50,7 @@ def publish(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def prepare_front_end() -> None:
-    hooks.install_now(draft_hooks.PREDICTION_HOOKS)
+    hooks.install_now(draft_hooks.PREDICTION_HOOKS + stream_hooks.STREAM_HOOKS)
 
 
 @cache
@@ -59,7 +66,7 @@ def _prepare_verify() -> bool:
         hooks.install_now(hooks.ASCEND_IMPORT_HOOKS + hooks.ASCEND_HOOKS)
     hooks.install_now(output_hooks.STOP_HOOKS)
     if platform is not ASCEND:
-        hooks.install_now(output_hooks.WINDOW_HOOKS)
+        hooks.install_now(worker_hooks.WINDOW_HOOKS)
     if flags.sampling:
         hooks.install_now(output_hooks.SAMPLING_HOOKS)
     if flags.drafter:

@@ -18,13 +18,14 @@ from echodraft.plugin.versions import check_engine_version
 from echodraft.plugin.vllm.draft_length import allocated_length, defer_default
 from echodraft.plugin.vllm.hooks import (
     ARGUMENT_HOOKS,
-    CHAT_HOOKS,
     DEFAULT_LENGTH_HOOKS,
     ENGINE_HOOKS,
     RUNNER_MODULE,
     WORKER_HOOKS,
     install_once,
 )
+from echodraft.plugin.vllm.request_hooks import CHAT_HOOKS
+from echodraft.plugin.vllm.stream_hooks import STREAM_HOOKS
 from echodraft.plugin.vllm.trimming import DECLINED, read_async_trim
 from echodraft.tokenizer import TokenizerSource
 
@@ -57,6 +58,7 @@ def check_start(spec: Any, flags: Flags) -> None:
     warn_of_unknown_flags()
     read_async_trim(spec.speculator_options)
     install_once(CHAT_HOOKS)
+    install_once(STREAM_HOOKS)
     if envs.VLLM_USE_RUST_FRONTEND:
         logger.warning(
             "echodraft: with VLLM_USE_RUST_FRONTEND=1 it drafts, but takes no prediction and "

@@ -1,4 +1,7 @@
-"""Every hook that the plugin puts into vLLM. Only libdevice's come unasked."""
+"""The hooks on vLLM's start-up, scheduler and workers. Only libdevice's come unasked.
+
+See also `request_hooks` and `stream_hooks`.
+"""
 
 import functools
 import pkgutil
@@ -8,6 +11,7 @@ from typing import Any
 from echodraft.plugin import patches
 from echodraft.plugin.hooks import Hook, install, resolve
 from echodraft.plugin.triton_hooks import libdevice_hooks
+from echodraft.plugin.vllm.request_hooks import REQUEST_HOOKS
 
 _OURS = "echodraft.plugin.vllm"
 RUNNER_MODULE = "vllm.v1.worker.gpu.model_runner"
@@ -50,27 +54,9 @@ DEFAULT_LENGTH_HOOKS = (
     ),
 )
 
-# Applied as the arguments are read, which a front end always does itself.
-CHAT_HOOKS = (
-    Hook(
-        target="vllm.entrypoints.openai.chat_completion.serving.OpenAIServingChat"
-        ".render_chat_request",
-        replacement=f"{_OURS}.prediction:render_chat_request",
-        reason="the chat route drops OpenAI's prediction field",
-        flag="ECHODRAFT",
-        retired_by="the prediction as a field of SamplingParams",
-    ),
-)
-
 # Applied in every process.
 ENGINE_HOOKS = (
-    Hook(
-        target="vllm.v1.engine.input_processor.InputProcessor.process_inputs",
-        replacement=f"{_OURS}.prediction:process_inputs",
-        reason="a speculator can neither check nor tokenize what a request brings for it",
-        flag="ECHODRAFT",
-        retired_by="the prediction as a field of SamplingParams",
-    ),
+    *REQUEST_HOOKS,
     Hook(
         target="vllm.v1.core.sched.output.NewRequestData.from_request",
         replacement=f"{_OURS}.scope:carry_cache_salt",

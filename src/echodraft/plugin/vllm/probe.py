@@ -4,7 +4,7 @@ from vllm.plugins import load_general_plugins
 
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm import hooks
+from echodraft.plugin.vllm import hooks, request_hooks, stream_hooks
 
 
 def find_device() -> str:
@@ -22,7 +22,8 @@ def start_up(device: str) -> str:
 
     flags = read_flags()
     hooks.install_once(hooks.ARGUMENT_HOOKS)
-    hooks.install_once(hooks.CHAT_HOOKS)
+    hooks.install_once(request_hooks.CHAT_HOOKS)
+    hooks.install_once(stream_hooks.STREAM_HOOKS)
     hooks.install_once(hooks.DEFAULT_LENGTH_HOOKS)
     hooks.install_once(hooks.ENGINE_HOOKS)
     hooks.install_once(hooks.WORKER_HOOKS)
