@@ -198,8 +198,8 @@ class Worker:
             return
         slots = np.array([self.states.req_id_to_index[request] for request in self.futures])
         if manager := self.adaptive_verification:
-            manager.get_num_tokens(tokens, scheduled.scheduled_spec_decode_tokens)
-            shape = manager.reallocate_drafts([*tokens], torch.tensor(slots))[0].diff().numpy()
+            manager.get_num_tokens(widths, widths - 1, slots)
+            shape = manager.reallocate_drafts(torch.tensor(slots))[0].diff().numpy()
         self.shapes.append(shape.tolist())
         self.graphs.append(self._forward(widths, int(shape.sum())))
         lengths = self.states.total_len.gpu

@@ -312,9 +312,11 @@ def test_vllms_adaptive_budget_follows_our_confidences(monkeypatch, token_ms, ro
     assert torch.equal(confidences > 0, torch.arange(8) < valid[:, None])
     assert (confidences[0].diff() > 0).any(), "a chance to be reached could only fall"
 
-    ids = worker.batch.req_ids
-    manager.get_num_tokens(dict.fromkeys(ids, 9), {request: [-1] * 8 for request in ids})
-    cu_num_logits, *_ = manager.reallocate_drafts(ids, worker.batch.idx_mapping)
+    batch = worker.batch
+    manager.get_num_tokens(
+        batch.num_scheduled_tokens, batch.num_draft_tokens_per_req, batch.idx_mapping_np
+    )
+    cu_num_logits, *_ = manager.reallocate_drafts(batch.idx_mapping)
     assert (np.diff(cu_num_logits) - 1).tolist() == rows
     assert worker.states.draft_tokens.min() >= 0  # for a budget that exceeds the valid count
 

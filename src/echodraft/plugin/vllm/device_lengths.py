@@ -153,11 +153,28 @@ class DeviceLengths(AdaptiveVerificationManager):
         else:
             self._confidence_probs.index_copy_(0, req_indices, confidences)
 
-    def get_num_tokens(self, tokens: dict[str, int], drafts: dict[str, list[int]]) -> int:
-        lengths = {request: len(drafts.get(request, ())) for request in tokens}
-        others = {request: count - lengths[request] for request, count in tokens.items()}
+    def get_num_tokens(self, tokens: Any, drafts: Any, slots: Any = None) -> int:
+        """Returns the step's rows. `tokens` and `drafts` count what each request was scheduled.
+
+        vLLM 0.36 passes arrays in the batch's order. vLLM 0.35 passes dictionaries by request id,
+        with each draft's tokens, and reads the budget back in that form.
+        """
+        if isinstance(tokens, dict):
+            lengths = {request: len(drafts.get(request, ())) for request in tokens}
+            others = {request: count - lengths[request] for request, count in tokens.items()}
+            scheduled, rows = sum(lengths.values()), sum(tokens.values())
+        else:
+            lengths, others = drafts, tokens - drafts
+            scheduled, rows = int(drafts.sum()), int(tokens.sum())
         # The sampler would split more rows than one chunk by the host's lengths.
         room = max(self._max_total_logits - len(tokens), 0)
-        total = min(self.total, sum(lengths.values()), room)
+        total = min(self.total, scheduled, room)
         self._batch_budget = lengths, others, total
-        return sum(others.values()) + total
+        return rows - scheduled + total
+
+    def refill_draft_budget(self, desc: Any, dp_sync_state: Any, num_tokens: int, **_: Any) -> int:
+        """Keep the total, where vLLM would fill a data-parallel rank's padding with more drafts.
+
+        The grammar masks are cut to our total, so a row beyond it would be sampled with no mask.
+        """
+        return num_tokens
