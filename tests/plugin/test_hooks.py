@@ -1,11 +1,12 @@
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from echodraft.plugin import versions
+from echodraft.plugin import patches, versions
 from echodraft.plugin.hooks import OUTCOMES, Hook, StartupError, install
 from echodraft.plugin.patches import Patch
 
@@ -32,6 +33,24 @@ def test_an_engine_that_has_the_patch_is_left_alone(monkeypatch, marker, state):
     install([hook], monkeypatch.setattr)()
     assert OUTCOMES[hook] == state
     assert (json.JSONDecoder.decode is json.dumps) == (state == "active")
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, value in vars(patches).items() if isinstance(value, Patch)]
+)
+def test_a_module_that_was_rewritten_is_not_taken_for_patched(monkeypatch, tmp_path, name):
+    patch = getattr(patches, name)
+    _module, colon, attribute = patch.marker.partition(":")
+    (tmp_path / "rewritten.py").write_text("SAME_FAULT_IN_OTHER_WORDS = True\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        assert not patch._replace(marker=f"rewritten{colon}{attribute}").is_applied()
+    finally:
+        del sys.modules["rewritten"]
+
+
+def test_a_patch_is_known_by_the_text_that_it_adds():
+    assert Patch("json/0001", "json", adds="def loads(").is_applied()
 
 
 def test_a_hook_that_the_engine_dropped():

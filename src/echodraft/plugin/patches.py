@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 
 class Patch(NamedTuple):
-    """A pull request, known by a name that it adds, or else by its change to a module's source."""
+    """A pull request, known by a name that it adds, or else by text that it adds to a module.
+
+    Missing text proves nothing, since an engine may have reworded a fault without mending it.
+    """
 
     name: str  # its folder
     marker: str  # that name as "module:name", or that module
     adds: str = ""
-    removes: str = ""
 
     def is_applied(self) -> bool:
         try:
             found = pkgutil.resolve_name(self.marker)
         except (AttributeError, ImportError):
             return False
-        if self.adds:
-            return self.adds in inspect.getsource(found)
-        return not self.removes or self.removes not in inspect.getsource(found)
+        return not self.adds or self.adds in inspect.getsource(found)
 
 
 _SRT = "sglang.srt"
@@ -53,8 +53,7 @@ STREAMED_ONCE = Patch(
 )
 WHOLE_WINDOW = Patch(
     "sglang/triton-decode-window",
-    f"{_SRT}.layers.attention.triton_backend",
-    removes="(max_num_tokens * window,)",
+    f"{_SRT}.layers.attention.triton_backend:TritonAttnBackend._layer_windows",
 )
 
 DRAFT_COUNTS = Patch(
@@ -73,5 +72,6 @@ BATCH_ORDER = Patch(
 MAMBA_WIDTHS = Patch(
     "vllm/mamba-dynamic-graphs",
     "vllm.v1.attention.backends.mamba_attn",
-    removes="assert m.max_query_len == ",
+    # The patch only deletes an assertion, so it is known by the lines that it brings together.
+    adds='<= max_num_seq."\n        )\n\n        num_accepted_tokens = None\n',
 )
