@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from echodraft.plugin import patches
-from echodraft.plugin.hooks import Hook, install
+from echodraft.plugin.hooks import Hook, install, resolve
 from echodraft.plugin.triton_hooks import libdevice_hooks
 
 _SPECULATIVE = "sglang.srt.speculative"
@@ -145,10 +145,43 @@ def apply_hook(target: str, replacement: Any) -> None:
     HookRegistry.register(target, replacement, kind)
 
 
+def _apply_beneath_others(target: str, replacement: Any) -> None:
+    """Register a hook after SGLang has applied those of other plugins, and keep theirs in effect.
+
+    Ours goes beneath their hooks, because some of ours never call the function that they wrap.
+    """
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    others = HookRegistry._hooks.get(target, [])
+    if others and isinstance(replacement, type):
+        raise ValueError("another plugin replaces the same class")
+    if target in HookRegistry._patched:  # SGLang would not visit it again
+        others = _unwrap(target, others)
+        HookRegistry._patched.remove(target)
+    HookRegistry._hooks[target] = [hook for hook in others if hook[0] is HookType.REPLACE]
+    apply_hook(target, replacement)
+    HookRegistry._hooks[target] += [hook for hook in others if hook[0] is not HookType.REPLACE]
+
+
+def _unwrap(target: str, applied: list[Any]) -> list[Any]:
+    """Entries for SGLang's registry that rebuild a hooked target, from its innermost function."""
+    from sglang.srt.plugins import hook_registry
+
+    replace, function = hook_registry.HookType.REPLACE, resolve(target)
+    function = getattr(function, "__func__", function)  # of a class method or a static one
+    wrappers = [hook for hook in applied if hook[0] is not replace]
+    peeled: list[Any] = []
+    # A function that was wrapped without the registry stays whole, with the hooks inside it.
+    while wrappers and getattr(function, "__globals__", None) is vars(hook_registry):
+        peeled.insert(0, wrappers.pop())
+        function = function.__wrapped__
+    return [(replace, function, None), *peeled]
+
+
 def install_now(hooks: Iterable[Hook]) -> None:
     """Apply hooks after the plugins have loaded, and check that they took."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    check = install(hooks, apply_hook)
+    check = install(hooks, _apply_beneath_others)
     HookRegistry.apply_hooks()
     check()
