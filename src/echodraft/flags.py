@@ -137,6 +137,15 @@ def read_flags(environ: Mapping[str, str] = os.environ) -> Flags:
     return flags
 
 
+def given_flags(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Every flag's text by its name, to hand to another process. One that is unset is empty."""
+    return {name: environ.get(name, "") for name in _DECLARED}
+
+
+def by_name(flags: Flags) -> dict[str, Any]:
+    return {name: getattr(flags, declared.name) for name, declared in _DECLARED.items()}
+
+
 def unknown_flags(environ: Mapping[str, str] = os.environ) -> list[str]:
     """A warning for each `ECHODRAFT_*` name that is not a flag, with the nearest that is."""
     return [

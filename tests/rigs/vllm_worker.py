@@ -13,7 +13,6 @@ from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.gpu.spec_decode import adaptive_verification, init_speculator
 from vllm.v1.worker.gpu.states import RequestState
 
-from echodraft.flags import read_flags
 from echodraft.plugin import readback
 from echodraft.plugin.vllm import device_lengths, profiling, runner, speculator, trimmer
 from echodraft.plugin.vllm.backends import Support
@@ -127,7 +126,7 @@ class Worker:
             self.start_serving()
 
     def start_serving(self):
-        runner.start_serving(self, read_flags())
+        runner.start_serving(self)
         self.lengths = self.echodraft.trimmer.lengths
         self.waits.clear()
 

@@ -108,24 +108,24 @@ def accept_on_the_second_rank(options):
 
     import torch
 
-    from echodraft.plugin.sglang import sampling
+    from echodraft.plugin.sglang import joint_chains
 
     engine = start(options)
     engine.worker._drafter.set_limits(0, 0.0)  # so that no step merges
-    seen = SimpleNamespace(draws=None)
-    draw = sampling.draw_tokens
-
-    def draw_tokens(*args):
-        seen.draws = draw(*args)
-        return seen.draws
+    first, request = (
+        engine.request(PROMPT, 13, {"temperature": 50, "sampling_seed": 1}) for _ in range(2)
+    )
+    engine.serve([first])
+    steps = iter(range(1, 100, 4))
 
     def broadcast(drafts, src):
-        return torch.cat([drafts[:, :1], seen.draws[:, :-1]], dim=1)
+        right = [*first.output_ids[next(steps) :], 0, 0, 0]
+        return torch.tensor([right[:3]])
 
-    group = SimpleNamespace(tp_group=SimpleNamespace(broadcast=broadcast))
-    request = engine.request(PROMPT, 13, {"temperature": 50, "sampling_seed": 1})
-    with mock.patch.multiple(sampling, draw_tokens=draw_tokens, get_parallel=lambda: group):
+    ranks = SimpleNamespace(tp_group=SimpleNamespace(world_size=2, broadcast=broadcast))
+    with mock.patch.object(joint_chains, "get_parallel", return_value=ranks):
         engine.serve([request])
+    assert request.output_ids == first.output_ids
     return request.spec_correct_drafts_histogram
 
 

@@ -16,13 +16,11 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, Gemma4Config
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.request import Request
-from vllm.v1.worker.gpu.spec_decode.speculator_config import _CUSTOM_CONFIGS
 
 from echodraft.plugin import versions
 from echodraft.plugin.hooks import Hook, StartupError
 from echodraft.plugin.vllm import draft_length, register, reports, request_hooks
 from echodraft.plugin.vllm.backend_table import CHOOSE_THEIR_BACKEND, OWN_MODEL_STATES
-from echodraft.plugin.vllm.config import EchodraftConfig, StockConfig
 from echodraft.plugin.vllm.draft_length import describe_capacity
 from echodraft.plugin.vllm.hooks import install_once
 from echodraft.plugin.vllm.scope import scope_of
@@ -33,8 +31,6 @@ from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import STORY, encode
 from tests.rigs.vllm import RIG_ENV
 from tests.rigs.vllm_worker import make_config
-
-CONFIGS = {"1": EchodraftConfig, "0": StockConfig}
 
 
 def test_defaults_leave_the_rest_of_the_command_alone():
@@ -168,7 +164,6 @@ def test_untrimmed_the_default_length_leaves_every_request_room(
     monkeypatch, requests, tokens, length, flag
 ):
     monkeypatch.setenv(flag, "0")
-    monkeypatch.setitem(_CUSTOM_CONFIGS, "echodraft", CONFIGS["0" if flag == "ECHODRAFT" else "1"])
     config = make_config(max_num_seqs=requests, max_num_batched_tokens=tokens)
     assert config.num_speculative_tokens == length
     assert bool(describe_capacity(config, reserves_by_load=False)) == (requests == tokens)

@@ -54,11 +54,13 @@ def babble(server, prompts):
 
 
 def test_tensor_parallel_ranks_draft_and_trim_alike_at_a_measured_cost(tmp_path):
+    """The second rank has other flags in its environment, and its drafter goes wrong."""
+    ranks = "--tensor-parallel-size", 2, "--worker-cls", "vllm_cpu_rig.uneven.UnevenWorker"
     model = save_random_model(tmp_path, "llama")  # the trained one has three KV heads
     with VLLM(model=model) as reference:
         outputs = babble(reference, PROMPTS)
     for arguments in ((*LAGGED, *GRAPHS), (*speculate(), SYNC)):
-        with VLLM(*arguments, "--tensor-parallel-size", 2, model=model) as server:
+        with VLLM(*arguments, *ranks, model=model) as server:
             watch = Watch(server)
             assert babble(server, PROMPTS) == outputs
             assert len(lengths(watch)) > 2

@@ -25,6 +25,7 @@ from echodraft.plugin.sglang.draft_length import default_width, flag_width
 from echodraft.plugin.sglang.drafter_choice import asks_for_trees, check_triton, choose_drafter
 from echodraft.plugin.sglang.ignored import ignored_options
 from echodraft.plugin.sglang.joint_settings import check_joint
+from echodraft.plugin.sglang.launch_flags import carry_flags, refuse_ray
 from echodraft.plugin.sglang.limits import resolve_without_limits
 from echodraft.plugin.sglang.shapes import model_takes_trees, verify_backend
 from echodraft.plugin.versions import check_engine_version
@@ -39,7 +40,9 @@ def resolve_arguments(
     """Around the `handle_speculative_decoding` step."""
     warn_of_unknown_flags()
     config, flags = resolving_view(server_args), read_flags()
+    carry_flags(server_args)
     if flags.joint or is_ngram(config.speculative_algorithm):
+        refuse_ray(config)
         check_hooks()
         if warning := check_engine_version("sglang", flags.check_version):
             logger.warning(warning)

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
+from sglang.srt.runtime_context import get_parallel
 
 from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, HeadDrafts, make_device_backend
 from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.device.request_table import RequestTable
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import as_int32
+from echodraft.plugin.ranks import take_from_first_rank
 from echodraft.plugin.sglang.histories import output_taught, prompt_of, scope_of
 from echodraft.plugin.sglang.predictions import room_for_predictions
 from echodraft.plugin.sglang.relay import req_indices_of, staged, upload
@@ -108,7 +110,9 @@ class DeviceHistories:
             max_seq_len=max(req.seqlen for req in batch.reqs) + int(self._added[on_host].max()),
         )
         self._uncommitted[on_host] = 0
-        return self.backend.propose(requests, token_cost, max_tokens, head)
+        drafts = self.backend.propose(requests, token_cost, max_tokens, head)
+        take_from_first_rank(drafts, get_parallel().tp_group)
+        return drafts
 
     def clear(self) -> None:
         while self._owners:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.runtime_context import get_parallel
 
 from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.draft import DraftBatch
@@ -71,6 +72,7 @@ class HostDrafter:
         self.backend.trees = trees
         request_ids = [req.rid for req in batch.reqs]
         drafts = self.backend.propose(request_ids, cost, self._config.max_draft_tokens)
+        drafts = get_parallel().tp_group.broadcast_object(drafts, src=0)
         limits = [min(left, planner.max_draft) for left in self._state.remaining_tokens]
         self._drafts = drafts.truncated(limits)
         planner.record(indices, self._drafts.probabilities)

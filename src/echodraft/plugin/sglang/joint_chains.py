@@ -53,12 +53,11 @@ def run_head(head: Any, batch: Any, steps: int) -> HeadChain:
     return HeadChain(tokens.long(), probs, None)
 
 
-def first_ranks_tokens(chain: HeadChain) -> torch.Tensor:
-    """A head may round otherwise on each rank. Their plans would part, and then they would hang."""
+def take_first_ranks_tokens(chain: HeadChain) -> None:
+    """For a chain that is verified unmerged. A head may round otherwise on each rank."""
     group = get_parallel().tp_group
-    if group.world_size == 1:
-        return chain.tokens
-    return group.broadcast(chain.tokens.clone(memory_format=torch.contiguous_format), src=0)
+    if group.world_size > 1:
+        chain.tokens.copy_(group.broadcast(chain.tokens.contiguous(), src=0))
 
 
 def verify_input(worker: Any, batch: Any, head: HeadChain, chains: Chains) -> Any:

@@ -12,7 +12,12 @@ from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.preload import Preload
 from echodraft.flags import read_flags
 from echodraft.plugin.sglang.drafter_choice import choose_drafter
-from echodraft.plugin.sglang.joint_chains import Chains, HeadChain, run_head
+from echodraft.plugin.sglang.joint_chains import (
+    Chains,
+    HeadChain,
+    run_head,
+    take_first_ranks_tokens,
+)
 from echodraft.plugin.sglang.joint_mergers import DeviceMerger, HostMerger
 from echodraft.plugin.sglang.relay import req_indices_of
 from echodraft.plugin.sglang.timing import HeadTimer, StepTimer
@@ -94,6 +99,7 @@ class JointDrafter:
         with self.head_timer.timing():
             head = run_head(self._head, batch, steps)
         if cost is None:
+            take_first_ranks_tokens(head)
             length = min(head.tokens.shape[1], limit)
             chains, probabilities = Chains(head.tokens[:, :length], length), None
         else:

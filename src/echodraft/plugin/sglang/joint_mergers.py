@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sglang.srt.runtime_context import get_parallel
 
 from echodraft.drafting.backend import HeadDrafts
 from echodraft.drafting.config import DraftConfig
@@ -12,7 +13,7 @@ from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.sglang.device_histories import Accepted, DeviceHistories
 from echodraft.plugin.sglang.histories import Histories, in_flight
-from echodraft.plugin.sglang.joint_chains import Chains, HeadChain, first_ranks_tokens
+from echodraft.plugin.sglang.joint_chains import Chains, HeadChain
 from echodraft.plugin.sglang.relay import req_indices_of, upload
 from echodraft.plugin.sglang.timing import StepTimer
 from echodraft.policy.forecast import Probabilities
@@ -42,7 +43,7 @@ class DeviceMerger:
         self, batch: Any, head: HeadChain, cost: float, limit: int, verified: NDArray[np.int32]
     ) -> tuple[Chains, None]:
         self._timer.begin_drafting()
-        chain = HeadDrafts(first_ranks_tokens(head))
+        chain = HeadDrafts(head.tokens)
         if head.probs is not None:
             sampled = batch.sampling_info.top_ks > 1
             chain = chain._replace(sampled=sampled, verified=upload(verified, sampled.device))
@@ -91,7 +92,7 @@ class HostMerger:
     def merge(
         self, batch: Any, head: HeadChain, cost: float, limit: int, verified: NDArray[np.int32]
     ) -> tuple[Chains, Probabilities]:
-        tokens = first_ranks_tokens(head)
+        tokens = head.tokens
         self._timer.begin_drafting()
         state = self._histories.update(batch, self._unprocessed_tokens(batch))
         sampled = None
@@ -102,6 +103,7 @@ class HostMerger:
         chain = HeadDrafts(tokens.cpu().numpy(), sampled=sampled, verified=verified)
         request_ids, depth = [req.rid for req in batch.reqs], self._config.max_draft_tokens
         drafts = self.backend.propose(request_ids, cost, depth, chain)
+        drafts = get_parallel().tp_group.broadcast_object(drafts, src=0)
         drafts = drafts.truncated([min(left, limit) for left in state.remaining_tokens])
         assert drafts.from_head is not None
         inside = np.arange(depth) < drafts.lengths[:, None]

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 import torch
-from sglang.srt.runtime_context import get_device, get_parallel, get_spec
+from sglang.srt.runtime_context import get_device, get_spec
 from sglang.srt.sampling.verify_accept import TreeAccept
 from sglang.srt.speculative import eagle_utils
 
@@ -72,10 +72,7 @@ def accept_draft_tree(
     shape = rows.retrieve_index.shape
     draws = draw_tokens(logits, info, rows.positions.view(shape))
     parents = parents_from_links(rows.retrieve_next_token, rows.retrieve_next_sibling)
-    drafts = rows.draft_token.view(shape)
-    if not batch.spec_algorithm.is_ngram():  # a head may draft otherwise on each rank
-        drafts = get_parallel().tp_group.broadcast(drafts.clone(), src=0)
-    path, accept_lens = accept(drafts, parents, draws)
+    path, accept_lens = accept(rows.draft_token.view(shape), parents, draws)
     index = torch.where(path == NO_NODE, NO_NODE, rows.retrieve_index.gather(1, path.clamp_min(0)))
     return TreeAccept(
         tokens=draws.int().view(-1), accept_lens=accept_lens.int(), accept_index=index.int()

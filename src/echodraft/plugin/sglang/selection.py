@@ -18,19 +18,19 @@ from echodraft.plugin.sglang import (
     stream_hooks,
     worker_hooks,
 )
-from echodraft.plugin.sglang.algorithms import is_joint, we_draft
+from echodraft.plugin.sglang.algorithms import is_ours, we_draft
+from echodraft.plugin.sglang.launch_flags import adopt_flags, check_other_nodes
 
 logger = logging.getLogger("echodraft")
 
 
 def create_worker(original: Callable[..., type], algorithm: Any, server_args: Any) -> type:
     """Around `SpeculativeAlgorithm.create_worker`, which returns a class."""
-    if algorithm.is_ngram():
-        ours = _prepare_ngram()
-    elif is_joint(algorithm.name):
-        ours = _prepare_joint()
-    else:
+    adopt_flags(server_args)
+    if not is_ours(algorithm.name):
         return original(algorithm, server_args)
+    check_other_nodes()
+    ours = _prepare_ngram() if algorithm.is_ngram() else _prepare_joint()
     stock = original(algorithm, server_args)
     if ours is not None and not issubclass(ours, stock):
         raise StartupError(

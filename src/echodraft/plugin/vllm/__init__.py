@@ -6,7 +6,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
-from echodraft.flags import FlagError, read_flags, settings
+from echodraft.flags import FlagError, Flags, read_flags, settings
 from echodraft.plugin.versions import SUPPORTED
 
 METHOD = "echodraft"
@@ -30,14 +30,11 @@ def register() -> None:
             SUPPORTED["vllm"],
         )
         return
-    config = "EchodraftConfig"
     with contextlib.suppress(FlagError):  # raised again if the method is used
         flags = read_flags()
-        if not flags.enabled:
-            config = "StockConfig"
-        elif flags.npu:
+        if flags.enabled and flags.npu:
             _repair_libdevice()
-    register_speculative_method(METHOD, f"{__name__}.config.{config}")
+    register_speculative_method(METHOD, f"{__name__}.config.EchodraftConfig")
     # A worker on another machine may not have the flag.
     for method, config in JOINT_METHODS.items():
         register_speculative_method(method, f"{__name__}.joint_config.{config}")
@@ -51,6 +48,12 @@ def is_ours(vllm_config: Any) -> bool:
     """Our hooks stay in a process, which may go on to start an engine that does not use them."""
     spec = vllm_config.speculative_config
     return spec is not None and (spec.custom_method == METHOD or head_steps(vllm_config) > 0)
+
+
+def flags_of(vllm_config: Any) -> Flags:
+    """The flags of the process that read the command. Ray gives a worker another environment."""
+    flags: Flags = vllm_config.speculative_config.echodraft_flags
+    return flags
 
 
 def head_steps(vllm_config: Any) -> int:

@@ -108,6 +108,14 @@ def _fill_defaults(spec: Any) -> None:
     spec.model = spec.model or NgramGPUSpeculatorConfig.base_method
 
 
+def _configure_stock(spec: Any) -> None:
+    """With ECHODRAFT=0, the method becomes vLLM's own `ngram_gpu`, at the same draft length."""
+    _fill_defaults(spec)
+    spec.custom_method = spec.speculator_options = None
+    spec.enable_adaptive_verification = False  # it has no confidences to give
+    NgramGPUSpeculatorConfig.configure(spec)
+
+
 class EchodraftConfig(SpeculatorConfig):
     # Some models list the methods that they work with, and to them ours is this one.
     base_method = NgramGPUSpeculatorConfig.base_method
@@ -121,7 +129,10 @@ class EchodraftConfig(SpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: Any) -> None:
-        flags = read_flags()
+        flags = spec.echodraft_flags = read_flags()  # the attribute is pickled with the fields
+        if not flags.enabled:
+            _configure_stock(spec)
+            return
         if flags.joint:
             raise StartupError(
                 "ECHODRAFT_JOINT=1 needs a draft head, and the method echodraft has none. Unset "
@@ -135,15 +146,4 @@ class EchodraftConfig(SpeculatorConfig):
         if (allocated := allocated_length(flags)) is not None:
             spec.num_speculative_tokens = min(allocated, given or allocated)
         _fill_defaults(spec)
-        super().configure(spec)
-
-
-class StockConfig(NgramGPUSpeculatorConfig):
-    """With ECHODRAFT=0: vLLM's own `ngram_gpu` at the same draft length."""
-
-    @classmethod
-    def configure(cls, spec: Any) -> None:
-        _fill_defaults(spec)
-        spec.speculator_options = None
-        spec.enable_adaptive_verification = False  # it has no confidences to give
         super().configure(spec)

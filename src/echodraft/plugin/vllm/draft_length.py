@@ -6,8 +6,8 @@ from typing import Any
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from echodraft.flags import Flags, read_flags
-from echodraft.plugin.vllm import head_steps
+from echodraft.flags import Flags
+from echodraft.plugin.vllm import flags_of, head_steps
 from echodraft.plugin.vllm.backend_table import (
     CHOOSE_THEIR_BACKEND,
     COMMON_MODELS,
@@ -73,7 +73,7 @@ def _limits(config: Any) -> Iterator[int]:
 
 def _limits_with_a_head(config: Any, steps: int) -> Iterator[int]:
     """A step of the head's own length must cost what it does with the head alone."""
-    is_fixed = unchecked_options(config) or not read_flags().trim
+    is_fixed = unchecked_options(config) or not flags_of(config).trim
     if is_fixed or _keeps_a_state_for_each_token(config):
         yield steps
     if has_native_indexer(config, steps):
@@ -96,7 +96,7 @@ def _pays_only_for_verified_rows(config: Any) -> bool:
 
     The backends are chosen only as the model loads, so any doubt about them is a no.
     """
-    flags, model, attention = read_flags(), config.model_config, config.attention_config
+    flags, model, attention = flags_of(config), config.model_config, config.attention_config
     named = {attention.backend, *attention.backend_per_kind.values()} - {None}
     module = getattr(model.registry.models.get(model.architecture), "module_name", "")
     package, _, name = module.rpartition(".")

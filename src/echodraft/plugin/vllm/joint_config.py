@@ -84,7 +84,7 @@ def join_head(original: Callable[..., Any], arguments: Any, *args: Any, **kwargs
             f"ECHODRAFT_JOINT=1 {cause}. Unset the flag to run the command as it is."
         )
 
-    spec.speculator_options = options
+    spec.speculator_options, spec.echodraft_flags = options, flags
     config.check_start(spec, flags)
     config.note_declined(spec, given)
     config.warn_of_ignored(name for name in given if name.startswith(_NGRAM_OPTIONS))

@@ -17,6 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.gemma4.speculator import Gemma4Speculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
 from echodraft.drafting.backend import HeadDrafts
+from echodraft.plugin.ranks import take_from_first_rank
 from echodraft.plugin.vllm.hooks import JOINT_HOOKS, install_once
 from echodraft.plugin.vllm.sampling import has_seeded_sample
 from echodraft.plugin.vllm.speculator import EchodraftSpeculator
@@ -135,6 +136,7 @@ class JointSpeculator(EchodraftSpeculator):
             tokens, from_head = merged.tokens, merged.from_head
         else:
             tokens[:, steps:] = 0
+            take_from_first_rank([tokens], self._group)
             self.num_valid_draft_tokens.index_fill_(0, rows, steps)
             from_head = (torch.arange(self._depth, device=rows.device) < steps).expand_as(tokens)
         self._from_head.index_copy_(0, rows, from_head)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from echodraft.flags import Flags
 from echodraft.plugin.metrics import Counts, Gauges
 from echodraft.plugin.vllm import is_ours
 from echodraft.plugin.vllm.device_lengths import prepare_builders
@@ -72,14 +71,14 @@ def initialize_kv_cache(
     return None
 
 
-def start_serving(runner: Any, flags: Flags) -> tuple[int, ...] | None:
+def start_serving(runner: Any) -> tuple[int, ...] | None:
     """After the warm-up. Returns the widths that a step may have, if the plugin sets them."""
     if (ours := _ours(runner)) is None:
         return None
     if runner.speculator is not None:
         # vLLM calls `reset_state` before the last of its warm-up's requests.
         runner.speculator.drafter.clear_memory()
-    ours.trimmer.start(runner, flags)
+    ours.trimmer.start(runner)
     return ours.trimmer.server.widths if ours.trimmer.trimming.is_ours else None
 
 

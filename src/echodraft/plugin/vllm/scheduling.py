@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
+from vllm.distributed.parallel_state import get_tp_group
 
-from echodraft.flags import Flags, read_flags
-from echodraft.plugin.live_flags import LiveFlags
-from echodraft.plugin.vllm import counters, is_ours, reports
+from echodraft.plugin.live_flags import LiveFlags, LiveValues
+from echodraft.plugin.vllm import counters, flags_of, is_ours, reports
 from echodraft.plugin.vllm.grammar import narrow_masks
 from echodraft.plugin.vllm.reservation import Reservation
+from echodraft.policy.ranks import on_first_rank
 
 logger = logging.getLogger("vllm.echodraft")
 
@@ -20,28 +21,36 @@ def start_serving(original: Callable[..., None], core: Any) -> None:
     original(core)
     if not is_ours(core.vllm_config):
         return
-    flags = read_flags()
-    widths = core.collective_rpc(_start_worker, args=(flags,))
+    flags = flags_of(core.vllm_config)
+    widths = core.collective_rpc(_start_worker)
     if all(widths):
         core.scheduler.echodraft = Reservation(core.vllm_config, widths[-1], flags.max_draft)
     if flags.live_flags is not None:
         core.scheduler.echodraft_live_flags = LiveFlags(flags, logger)
 
 
-def _start_worker(worker: Any, flags: Flags) -> tuple[int, ...] | None:
+def _start_worker(worker: Any) -> tuple[int, ...] | None:
     from echodraft.plugin.vllm import runner  # which only a worker can load
 
-    return runner.start_serving(worker.model_runner, flags)
+    return runner.start_serving(worker.model_runner)
 
 
 def _reservation(scheduler: Any) -> Reservation | None:
     return getattr(scheduler, "echodraft", None)
 
 
+def _poll(live: LiveFlags, vllm_config: Any) -> LiveValues:
+    """Under an external launcher each rank has a scheduler, and would see a change in its own
+    time."""
+    if vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
+        return on_first_rank(get_tp_group(), live.poll)
+    return live.poll()
+
+
 def schedule(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     """Around `Scheduler.schedule`. The live flags go with the step, so all ranks change in it."""
     live = getattr(scheduler, "echodraft_live_flags", None)
-    values = live and live.poll()
+    values = live and _poll(live, scheduler.vllm_config)
     if reservation := _reservation(scheduler):
         if values:
             reservation.max_draft = values.max_draft

@@ -14,11 +14,11 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from echodraft.drafting.backend import DeviceDrafts, HeadDrafts
 from echodraft.drafting.config import MAX_VOCAB_SIZE, DraftConfig
-from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import describe_memory, shared_preload
+from echodraft.plugin.ranks import require_same_flags, take_from_first_rank
 from echodraft.plugin.readback import Readback
-from echodraft.plugin.vllm import head_steps
+from echodraft.plugin.vllm import flags_of, head_steps
 from echodraft.plugin.vllm.config import LOSSLESS_METHODS, tokenizer_of
 from echodraft.plugin.vllm.device_lengths import DeviceLengths
 from echodraft.plugin.vllm.drafter import RunnerDrafter
@@ -56,7 +56,9 @@ class EchodraftSpeculator(BaseSpeculator):
     skipped_head = False
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
-        flags, spec = read_flags(), vllm_config.speculative_config
+        flags, spec = flags_of(vllm_config), vllm_config.speculative_config
+        self._group = get_tp_group()
+        require_same_flags(flags, self._group)
         self._req_states = req_states
         self.max_draft = self._depth = spec.num_speculative_tokens
         self.head_steps = head_steps(vllm_config)
@@ -73,7 +75,7 @@ class EchodraftSpeculator(BaseSpeculator):
             vocab_size=min(req_states.vocab_size, MAX_VOCAB_SIZE),
         )
         preload = shared_preload(
-            flags, partial(tokenizer_of, vllm_config.model_config), get_tp_group()
+            flags, partial(tokenizer_of, vllm_config.model_config), self._group
         )
         self.drafter = RunnerDrafter(backend, config, req_states, preload, self.head_steps > 0)
         self._shape = (req_states.max_num_reqs, self._depth)
@@ -81,6 +83,8 @@ class EchodraftSpeculator(BaseSpeculator):
         self._no_confidences = torch.zeros(self._shape, device=device)
         self.draft_token_confidence_probs = self._no_confidences
         self._no_drafts = torch.zeros(self._shape, dtype=torch.int64, device=device)
+        # The first broadcast builds a communicator, whose memory vLLM must see as it profiles.
+        take_from_first_rank([self._no_drafts], self._group)
         self._lengths: DraftLengths | None = None
         self.device_lengths: DeviceLengths | None = None
         in_flight = vllm_config.max_concurrent_batches - 1
@@ -111,7 +115,7 @@ class EchodraftSpeculator(BaseSpeculator):
             self._readback,
             max(in_flight, 1) if self._has_random_drafts else ahead,
             self._req_states,
-            get_tp_group(),
+            self._group,
             blind=self._has_random_drafts,
         )
         return self._lengths
@@ -173,6 +177,7 @@ class EchodraftSpeculator(BaseSpeculator):
             proposal = self.drafter.propose(
                 batch, num_sampled, orders.token_cost, orders.limit, head
             )
+            take_from_first_rank(proposal, self._group)
             self.num_valid_draft_tokens.index_copy_(0, batch.idx_mapping, proposal.lengths)
             self.draft_token_confidence_probs = proposal.confidences
         if self.device_lengths is not None:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.distributed.parallel_state import get_pp_group
+from vllm.distributed.parallel_state import get_dp_group, get_pp_group
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 
-from echodraft.flags import Flags, read_flags
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm import device_lengths, graphs, head_steps
+from echodraft.plugin.ranks import require_same_flags
+from echodraft.plugin.vllm import device_lengths, flags_of, graphs, head_steps
 from echodraft.plugin.vllm.backends import Support, supported_shape
 from echodraft.plugin.vllm.data_parallel import Vote, agree_on_width
 from echodraft.plugin.vllm.draft_length import least_width, token_budget
@@ -49,7 +49,8 @@ class Trimmer:
     server: Server
 
     def __init__(self, runner: Any) -> None:
-        self._config, self._flags = runner.vllm_config, read_flags()
+        self._config, self._flags = runner.vllm_config, flags_of(runner.vllm_config)
+        _require_same_flags_beyond_the_stage(self._config)
         device = runner.device.type
         waiting_is_free = device == "cpu" or choose_backend(self._flags.backend, device) == "host"
         self.trimming = choose_trimming(self._config, self._flags.trim, waiting_is_free)
@@ -126,8 +127,9 @@ class Trimmer:
         refusal = f"; {self._refusal} rules out device lengths" if self._refusal else ""
         return f"{mode}: {_SHAPES[self.server.shape]} ({self._reason}){refusal}"
 
-    def start(self, runner: Any, flags: Flags) -> None:
-        """Call it once the warm-up is over, on all ranks, with the scheduler's flags."""
+    def start(self, runner: Any) -> None:
+        """Call it once the warm-up is over, on all ranks."""
+        flags = self._flags
         if self.trimming.is_ours and runner.speculator is not None:
             costs = None if flags.live_flags else flags.token_cost  # the file may go back to auto
             planner = Planner(
@@ -263,6 +265,15 @@ class Trimmer:
             return time_dummy_step(runner, candidate.step.rows)
         finally:
             self._timed = None
+
+
+def _require_same_flags_beyond_the_stage(config: Any) -> None:
+    """The speculator has compared its tensor-parallel ranks. Elastic ranks join at any time."""
+    parallel = config.parallel_config
+    if parallel.pipeline_parallel_size > 1:
+        require_same_flags(flags_of(config), get_pp_group())
+    if ranks_run_in_step(config) and not parallel.enable_elastic_ep:
+        require_same_flags(flags_of(config), get_dp_group())
 
 
 def _least_of_all_stages(support: Support) -> Support:

@@ -1,8 +1,9 @@
 """Ranks that disagree: the second has an erratic clock, draws other tokens, and loads slowly.
 
-Its draft head, if it has one, drafts other tokens too.
+Its environment has other flags. Its drafter, and its draft head if it has one, draft other tokens.
 """
 
+import os
 import random
 import time
 from types import SimpleNamespace
@@ -10,8 +11,28 @@ from types import SimpleNamespace
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 from sglang.srt.runtime_context import get_parallel
 
+_MAKE_WORKER = "sglang.srt.managers.scheduler.Scheduler.maybe_init_draft_worker"
 
-@plugin_hook("sglang.srt.managers.scheduler.Scheduler.maybe_init_draft_worker", HookType.AFTER)
+
+@plugin_hook(_MAKE_WORKER, HookType.BEFORE)
+def upset_second_drafter(_scheduler):
+    if get_parallel().tp_rank == 0:
+        return
+    from echodraft.drafting.host.backend import HostBackend
+
+    os.environ.update(ECHODRAFT_TRIM="0", ECHODRAFT_MEMORY_MB="0")
+    propose = HostBackend.propose
+
+    def propose_otherwise(*arguments):
+        drafts = propose(*arguments)
+        drafts.tokens[:, 1:] = 1
+        drafts.probabilities[:, 2:] = 0
+        return drafts
+
+    HostBackend.propose = propose_otherwise
+
+
+@plugin_hook(_MAKE_WORKER, HookType.AFTER)
 def upset_second_rank(_result, scheduler):
     if get_parallel().tp_rank == 0:
         return
