@@ -146,10 +146,36 @@ def test_gdn_on_sycl_gets_the_stock_shape(monkeypatch):
         assert shape_of(builder).shape is shape
 
 
-def test_turboquant_needs_sync_scheduling(monkeypatch):
-    with pytest.raises(StartupError, match=r"TurboQuant.*--no-async-scheduling"):
-        shape_of(make_builder(monkeypatch, "TurboQuant"))
-    builder = make_builder(monkeypatch, "TurboQuant", config=make_config(8, False))
+@pytest.mark.parametrize("backend", ["TurboQuant", "UltraQuant"])
+def test_turboquant_needs_sync_scheduling(monkeypatch, backend):
+    with pytest.raises(StartupError, match=f"{backend}.*--no-async-scheduling"):
+        shape_of(make_builder(monkeypatch, backend))
+    builder = make_builder(monkeypatch, backend, config=make_config(8, False))
+    assert shape_of(builder).shape is Shape.FIXED
+
+
+@pytest.mark.parametrize("declared", [{}, {"_cudagraph_support": AttentionCGSupport.ALWAYS}])
+@pytest.mark.parametrize("backend", ["TurboQuant", "CutlassMLA"])
+def test_an_unknown_backend_inherits_a_refusal(monkeypatch, backend, declared):
+    def grandchild(cls):
+        return type("Mine", (type("Between", (cls,), {}),), declared)
+
+    with pytest.raises(StartupError, match=r"Mine.*--no-async-scheduling"):
+        shape_of(make_builder(monkeypatch, backend, 100, derive=grandchild))
+
+
+def test_a_subclass_of_mla_is_refused_only_where_its_base_would_be(monkeypatch):
+    builder = make_builder(monkeypatch, "TritonMLA", derive=lambda cls: type("Mine", (cls,), {}))
+    assert shape_of(builder).shape is Shape.FIXED
+    builder.reorder_batch_threshold = 1  # as under decode context parallelism
+    with pytest.raises(StartupError, match=r"Mine.*--no-async-scheduling"):
+        shape_of(builder)
+
+
+def test_an_instance_that_verifies_no_draft_is_not_refused(monkeypatch):
+    builder = make_builder(monkeypatch, "TurboQuant")
+    speculation = builder.vllm_config.speculative_config
+    monkeypatch.setattr(speculation, "prefill_skip_draft_verification", True)
     assert shape_of(builder).shape is Shape.FIXED
 
 
@@ -173,6 +199,7 @@ REPLAY = {"cache_config.use_replayssm": True}
         ({"aux_output_config.enable_return_routed_experts": True}, "routed-experts"),
         (REPLAY | {"cache_config.use_kda_recoverssm": True}, "on KDA"),
         (REPLAY | {"mamba_config.backend": MambaBackendEnum.FLASHINFER}, "on FlashInfer"),
+        ({"attention_config.flashinfer_paged_backend": "cake"}, "CAKE"),
         (REPLAY, None),
         ({"parallel_config.tensor_parallel_size": 2}, None),
     ],
@@ -185,3 +212,13 @@ def test_options_that_limit_the_shape_are_named(monkeypatch, settings, named):
     shape, reason = supported_shape(runner)
     assert shape is (Shape.FIXED if named else Shape.RAGGED)
     assert (named or "Mamba2") in reason
+
+
+def test_replayssm_on_gdn_gets_the_stock_shape(monkeypatch):
+    runner = Runner(make_builder(monkeypatch, "GDNAttention"))
+    config = runner.vllm_config
+    monkeypatch.setitem(vars(config.model_config.hf_text_config), "linear_key_head_dim", 16)
+    assert supported_shape(runner).shape is Shape.RAGGED
+    monkeypatch.setattr(config.cache_config, "use_replayssm", True)
+    reason = "--use-replayssm on GDN is not checked at other widths"
+    assert supported_shape(runner) == (Shape.FIXED, reason)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import vllm
 from vllm import ModelRegistry, SamplingParams, envs
-from vllm.config import ModelConfig
+from vllm.config import KVTransferConfig, ModelConfig
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, Gemma4Config
 from vllm.v1.core.sched.output import NewRequestData
@@ -95,6 +95,13 @@ def test_each_option_that_has_no_effect_gets_a_warning(caplog_vllm):
     make_config(used | ignored)
     assert re.findall(r"'(\w+)' in the speculative config", caplog_vllm.text) == [*ignored]
     assert caplog_vllm.text.count("ECHODRAFT_JOINT=1") == 1
+
+
+def test_a_prefill_instance_may_skip_verification(caplog_vllm):
+    producer = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_producer")
+    config = make_config({"prefill_skip_draft_verification": True}, kv_transfer_config=producer)
+    assert config.uniform_decode_query_len == 1
+    assert "has no effect" not in caplog_vllm.text
 
 
 @pytest.mark.parametrize(
@@ -246,6 +253,13 @@ def test_the_default_length_is_short_where_each_token_holds_a_state(tmp_path):
     config = make_config(model=save_tiny_model(tmp_path, "mamba2"), max_model_len=64)
     assert config.num_speculative_tokens == 3
     assert describe_capacity(config, True) == ["each request holds 4 recurrent states"]
+
+
+def test_the_default_length_fits_replayssm_on_gdn(monkeypatch):
+    for name in "is_attention_free", "supports_replayssm":
+        monkeypatch.setattr(ModelConfig, name, True)
+    for sizes, length in ({}, 8), ({"linear_key_head_dim": 16}, 7):
+        assert make_config(use_replayssm=True, hf_overrides=sizes).num_speculative_tokens == length
 
 
 def test_the_salt_and_the_adapter_set_the_scope_in_another_process():

@@ -1,6 +1,7 @@
 """The rules for backends whose shape depends on how they were set up."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from echodraft.plugin.hooks import StartupError
@@ -27,6 +28,7 @@ STATE_LAYERS = {
     "vllm.model_executor.models.bailing_moe_v3.BailingMoeV3KimiDeltaAttention",
     "vllm.models.kimi_k3.amd.kda.KimiK3DeltaAttention",
     "vllm.models.kimi_k3.nvidia.kda.KimiK3DeltaAttention",
+    "vllm.models.qwen3_5.xpu.model.Qwen3_5GatedDeltaNetAttention",
 }
 
 
@@ -61,28 +63,38 @@ def recurrent_state(builder: Any) -> Support:
     return ANY_WIDTHS
 
 
-def mla(support: Support) -> Rule:
-    """MLA's prefill path trusts the host's lengths, so drafts must keep to its decode path."""
+@dataclass(frozen=True)
+class PrefillsByHostLengths:
+    """The rule for a backend, such as MLA, whose prefill path trusts the host's context lengths.
 
-    def rule(builder: Any) -> Support:
-        # Some decode kernels take one token a request. Context parallelism holds more to that.
-        if builder.reorder_batch_threshold == 1:
-            return verifies_as_prefill(builder)._replace(shape=Shape.UNIFORM)
-        return support
+    Under async scheduling those lengths count rejected drafts. A backend that sends every draft to
+    its prefill path would then attend to stale KV at any shape, stock's too.
 
-    return rule
-
-
-def verifies_as_prefill(builder: Any) -> Support:
-    """The rule for a backend that sends every draft to a path that trusts the host's lengths.
-
-    Under async scheduling those lengths count rejected drafts, so the request would attend to
-    stale KV at any shape, stock's too.
+    Attributes:
+        decode_path: What its decode path takes, or `None` if drafts cannot count on that path.
     """
-    if builder.vllm_config.scheduler_config.async_scheduling:
-        raise StartupError(
-            f"vLLM's {type(builder).__name__} verifies drafts as prefills, by context lengths "
-            "that async scheduling overstates, so speculation would change the output. "
-            "Pass --no-async-scheduling, or choose another --attention-backend."
-        )
-    return Support(Shape.FIXED, "verifies drafts as prefills")
+
+    decode_path: Support | None
+
+    def __call__(self, builder: Any) -> Support:
+        if self.decode_path is None:
+            return Support(Shape.FIXED, "verifies drafts as prefills")
+        if self._verifies_as_prefills(builder):
+            return Support(Shape.UNIFORM, "verifies drafts as prefills")
+        return self.decode_path
+
+    def check_scheduling(self, builder: Any) -> None:
+        """Raises `StartupError` if the builder would verify drafts against stale KV."""
+        config = builder.vllm_config
+        has_drafts = config.uniform_decode_query_len > 1  # a prefill instance may verify none
+        is_async = config.scheduler_config.async_scheduling
+        if has_drafts and is_async and self._verifies_as_prefills(builder):
+            raise StartupError(
+                f"vLLM's {type(builder).__name__} verifies drafts as prefills, by context lengths "
+                "that async scheduling overstates, so speculation would change the output. "
+                "Pass --no-async-scheduling, or choose another --attention-backend."
+            )
+
+    def _verifies_as_prefills(self, builder: Any) -> bool:
+        # Some decode kernels take one token a request. Context parallelism holds more to that.
+        return self.decode_path is None or builder.reorder_batch_threshold == 1

@@ -1,19 +1,19 @@
 """Every metadata builder that vLLM ships, with the step shape that it takes.
 
 The keys are names, since most of these modules load only with a vendor's libraries. A row is for
-that very class: a subclass may change anything.
+that very class: a subclass may change anything, so it inherits no shape. It does inherit the
+refusal of async scheduling in a `PrefillsByHostLengths` row.
 """
 
 from echodraft.plugin.vllm.backend_rules import (
     ANY_WIDTHS,
     ONE_WIDTH,
+    PrefillsByHostLengths,
     Rule,
     Support,
     flashinfer,
-    mla,
     recurrent_state,
     sparse_indexer,
-    verifies_as_prefill,
 )
 from echodraft.policy.shape import Shape
 
@@ -40,12 +40,13 @@ _GROUPS: list[tuple[Support | Rule, list[str]]] = [
             f"{_V1}.rocm_aiter_unified_attn.RocmAiterUnifiedAttentionMetadataBuilder",
             f"{_V1}.rocm_segmented_attn.RocmSegmentedAttentionMetadataBuilder",
             f"{_V1}.rocm_aiter_fa.AiterFlashAttentionMetadataBuilder",
+            f"{_V1}.xpu_attn.XpuAttentionMetadataBuilder",
         ],
     ),
     (flashinfer, [f"{_V1}.flashinfer.FlashInferMetadataBuilder"]),
     (ONE_WIDTH, [f"{_V1}.rocm_rdna_attn.RocmRdnaMetadataBuilder"]),
     (
-        mla(ANY_WIDTHS),
+        PrefillsByHostLengths(ANY_WIDTHS),
         [
             f"{_V1}.mla.flashattn_mla.FlashAttnMLAMetadataBuilder",
             f"{_V1}.mla.flashinfer_mla.FlashInferMLAMetadataBuilder",
@@ -53,12 +54,13 @@ _GROUPS: list[tuple[Support | Rule, list[str]]] = [
             f"{_V1}.mla.flashattn_mla_sparse.FlashAttnMLASparseFA4MetadataBuilder",
             f"{_V1}.mla.flashinfer_mla_sparse.FlashInferMLASparseMetadataBuilder",
             f"{_V1}.mla.flashinfer_mla_sparse.FlashInferMLASparseTRTLLMMetadataBuilder",
+            f"{_V1}.mla.flashinfer_mla_sparse.FlashInferMLASparseSM120MetadataBuilder",
             f"{_V1}.mla.flashinfer_mla_sparse_sm90.FlashInferMLASparseSM90Builder",
             f"{_V1}.mla.rocm_aiter_mla_sparse.ROCMAiterMLASparseMetadataBuilder",
         ],
     ),
     (
-        mla(ONE_WIDTH),
+        PrefillsByHostLengths(ONE_WIDTH),
         [
             f"{_V1}.mla.triton_mla.TritonMLAMetadataBuilder",
             f"{_V1}.mla.flashmla.FlashMLAMetadataBuilder",
@@ -83,9 +85,10 @@ _GROUPS: list[tuple[Support | Rule, list[str]]] = [
         ],
     ),
     (
-        verifies_as_prefill,
+        PrefillsByHostLengths(None),
         [
             f"{_V1}.turboquant_attn.TurboQuantMetadataBuilder",
+            f"{_V1}.ultraquant_attn.UltraQuantMetadataBuilder",
             f"{_LAYERS}.dash_attention.DASHAttentionMetadataBuilder",
         ],
     ),
@@ -171,8 +174,9 @@ _GROUPS: list[tuple[Support | Rule, list[str]]] = [
             f"{_MODELS}.qwen4_exp.amd.qsa.Qwen4ExpROCmQSAMetadataBuilder",
             f"{_MODELS}.qwen4_exp.common.qsa.Qwen4ExpQSAMetadataBuilder",
             f"{_MODELS}.qwen4_exp.common.qsa_indexer.QSAIndexerMetadataBuilder",
-            f"{_MODELS}.qwen4_exp.nvidia.qsa.Qwen4ExpQSAHiSparseMetadataBuilder",
             f"{_MODELS}.qwen4_exp.nvidia.qsa.Qwen4ExpQSANvidiaMetadataBuilder",
+            f"{_MODELS}.qwen4_exp.nvidia.qsa_hisparse.Qwen4ExpQSAHiSparseMetadataBuilder",
+            f"{_MODELS}.qwen4_exp.xpu.qsa.Qwen4ExpQSAXPUMetadataBuilder",
             f"{_MODELS}.step5.amd.csa_cache.Step5CSAMetadataBuilder",
             f"{_MODELS}.step5.common.csa_tail_ring.Step5CSATailRingMetadataBuilder",
             f"{_MODELS}.step5.common.sparse_summary_cache.Step5SparseSummaryMetadataBuilder",
@@ -214,6 +218,7 @@ _GROUPS: list[tuple[Support | Rule, list[str]]] = [
         _fixed("changes a common backend in ways that are not checked at other widths"),
         [
             f"{_MODELS}.dots3_note.nvidia.attention.Dots3NoteMLAMetadataBuilder",
+            f"{_MODELS}.inkling2.amd.attention.Inkling2AttentionMetadataBuilder",
             f"{_MODELS}.inkling2.nvidia.attention.Inkling2AttentionMetadataBuilder",
             f"{_MODELS}.kimi_k3.nvidia.kv_balanced_mla.backend.KimiK3KvBalancedMLAMetadataBuilder",
         ],
@@ -252,6 +257,7 @@ COMMON_MODEL_STATES = {
 }
 # These add only the specialized decode, which is an option of its own.
 MODEL_STATES = COMMON_MODEL_STATES | {
+    f"{_MODELS}.ergo.nvidia.model_state.ErgoModelState",
     f"{_MODELS}.kimi_k3.amd.specialized_decode.model_state.KimiK3ModelState",
     f"{_MODELS}.kimi_k3.nvidia.model_state.KimiK3ModelState",
     f"{_MODELS}.mistral.mistral_large4.amd.model_state.MistralLarge4ModelState",
@@ -269,6 +275,9 @@ LONG_DRAFT_BACKENDS = {
 # Unless the command names another, the models of this package get one of them. Those of `_MODELS`
 # may bring their own.
 COMMON_MODELS = "vllm.model_executor.models"
-OWN_MODEL_STATES = {"diffusion_gemma", "longcat_flash_ngram", "nemotron_dllm", "qwen3_5_slot"}
+OWN_MODEL_STATES = {
+    *("diffusion_gemma", "gemma4_slot", "longcat_flash_ngram"),
+    *("nemotron_dllm", "qwen3_5_slot", "terratorch"),
+}
 # vLLM names Triton's attention for these on some GPUs, after the length has been chosen.
 CHOOSE_THEIR_BACKEND = ("gemma4",)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from echodraft.plugin.vllm.backend_rules import Support, qualified_name
+from echodraft.plugin.vllm.backend_rules import PrefillsByHostLengths, Support, qualified_name
 from echodraft.plugin.vllm.backend_table import BUILDERS, COMPOSITE, MODEL_STATES, WRAPPERS
 from echodraft.policy.shape import Shape
 
@@ -12,6 +12,7 @@ __all__ = [
     "Support",
     "backend_name",
     "declares_any_batch",
+    "replays_gdn_states",
     "supported_shape",
     "unchecked_options",
 ]
@@ -26,13 +27,10 @@ def supported_shape(runner: Any) -> Support:
     Raises:
         StartupError: If a backend would verify drafts wrongly at every shape.
     """
-    limits = [
-        support
-        for groups in runner.attn_groups
-        for group in groups
-        for builder in group.metadata_builders
-        for support in _builder_limits(builder, type(builder))
-    ]
+    limits = []
+    for builder, cls in _builders(runner):
+        _check_scheduling(builder)
+        limits.append(_support_of(builder, cls))
     state = type(runner.model_state)
     unchecked = [] if qualified_name(state) in MODEL_STATES else [state.__name__]
     limits += (
@@ -43,20 +41,39 @@ def supported_shape(runner: Any) -> Support:
     return min(limits, key=lambda support: support.shape, default=no_cache)
 
 
-def _builder_limits(builder: Any, cls: type) -> Iterator[Support]:
+def _builders(runner: Any) -> Iterator[tuple[Any, type]]:
+    """Each metadata builder, with the class under which the table has it."""
+    for groups in runner.attn_groups:
+        for group in groups:
+            for builder in group.metadata_builders:
+                yield from _unwrap(builder, type(builder))
+
+
+def _unwrap(builder: Any, cls: type) -> Iterator[tuple[Any, type]]:
     name = qualified_name(cls)
     if name in WRAPPERS:
-        yield from _builder_limits(builder, cls.__bases__[0])
+        yield from _unwrap(builder, cls.__bases__[0])
     elif name == COMPOSITE:
         for part in builder.general_builder, builder.causal_builder:
-            yield from _builder_limits(part, type(part))
-    elif (row := BUILDERS.get(name)) is not None:
-        shape, reason = row if isinstance(row, Support) else row(builder)
-        yield Support(shape, f"{backend_name(cls)} {reason}")
-    elif declares_any_batch(cls):
-        yield Support(Shape.RAGGED, f"{cls.__name__} declares that it takes any batch")
+            yield from _unwrap(part, type(part))
     else:
-        yield Support(Shape.FIXED, f"{cls.__name__} is not a backend that echodraft knows")
+        yield builder, cls
+
+
+def _check_scheduling(builder: Any) -> None:
+    """A subclass keeps the prefill path of its bases, whatever else it changes or declares."""
+    for base in type(builder).__mro__:
+        if isinstance(row := BUILDERS.get(qualified_name(base)), PrefillsByHostLengths):
+            row.check_scheduling(builder)
+
+
+def _support_of(builder: Any, cls: type) -> Support:
+    if (row := BUILDERS.get(qualified_name(cls))) is not None:
+        shape, reason = row if isinstance(row, Support) else row(builder)
+        return Support(shape, f"{backend_name(cls)} {reason}")
+    if declares_any_batch(cls):
+        return Support(Shape.RAGGED, f"{cls.__name__} declares that it takes any batch")
+    return Support(Shape.FIXED, f"{cls.__name__} is not a backend that echodraft knows")
 
 
 def backend_name(builder: type) -> str:
@@ -70,7 +87,8 @@ def declares_any_batch(builder: type) -> bool:
 
 def unchecked_options(config: Any) -> list[str]:
     """Those in use under which only stock's shape is known to be safe."""
-    parallel = config.parallel_config
+    parallel, attention = config.parallel_config, config.attention_config
+    flashinfer_kernels = getattr(attention, "flashinfer_paged_backend", None)  # new in vLLM 0.36
     in_use = {
         # Ranks that join would take their profile while the others serve.
         "--enable-elastic-ep": parallel.enable_elastic_ep,
@@ -78,12 +96,21 @@ def unchecked_options(config: Any) -> list[str]:
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "microbatching (--enable-dbo)": parallel.use_ubatching,
-        "HiSparse": config.attention_config.hisparse_config is not None,
+        "HiSparse": attention.hisparse_config is not None,
         # These three have kernels that are built for the full width.
         "--monokernel": config.kernel_config.monokernel,
         "--use-replayssm on KDA": config.cache_config.use_kda_recoverssm,
         "--use-replayssm on FlashInfer": config.use_flashinfer_replayssm,
+        # These two replace the kernels that were checked.
+        "--use-replayssm on GDN": replays_gdn_states(config),
+        "--attention-backend CAKE": flashinfer_kernels == "cake",
         # Its worker asserts that only a rejected row leaves a gap in a request's positions.
         "--enable-return-routed-experts": config.aux_output_config.enabled,
     }
     return [name for name, used in in_use.items() if used]
+
+
+def replays_gdn_states(config: Any) -> bool:
+    """Whether ReplaySSM serves Gated DeltaNet layers, which it does with a kernel of their own."""
+    has_gdn = hasattr(config.model_config.hf_text_config, "linear_key_head_dim")
+    return bool(config.cache_config.use_replayssm) and has_gdn

@@ -37,6 +37,7 @@ LOSSLESS_METHODS = ("standard", "block")
 _USED_OPTIONS = (
     *("method", "num_speculative_tokens", "speculator_options", "enable_adaptive_verification"),
     *("rejection_sample_method", "synthetic_", "fly_", "target_"),
+    "prefill_skip_draft_verification",
 )
 
 # The `SpeculativeConfig` that the engine's arguments have just made.

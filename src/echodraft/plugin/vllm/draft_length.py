@@ -14,11 +14,12 @@ from echodraft.plugin.vllm.backend_table import (
     LONG_DRAFT_BACKENDS,
     OWN_MODEL_STATES,
 )
-from echodraft.plugin.vllm.backends import unchecked_options
+from echodraft.plugin.vllm.backends import replays_gdn_states, unchecked_options
 from echodraft.plugin.vllm.sizing import LONG_DRAFT_TOKENS, SHORT_DRAFT_TOKENS, short_width
 
 # A recurrent layer holds a state for every draft token of every request, drafted or not.
 _RECURRENT_DRAFT_TOKENS = 3
+_GDN_REPLAY_DRAFT_TOKENS = 7  # vLLM refuses a longer draft
 _WARM_UP_WIDTHS = 7  # vLLM's warm-up runs a request to nearly this many full widths
 _COMMON_CACHES = "auto", "float", "bfloat", "fp8", "int", "nvfp4"  # the rest choose a backend
 
@@ -46,6 +47,8 @@ def set_default(original: Callable[..., None], vllm_config: Any) -> None:
 
 
 def _limits(config: Any) -> Iterator[int]:
+    if replays_gdn_states(config):
+        yield _GDN_REPLAY_DRAFT_TOKENS
     if schedule := config.speculative_config.num_speculative_tokens_per_batch_size:
         yield min(max(length for *_, length in schedule), SHORT_DRAFT_TOKENS)
         return
@@ -120,12 +123,12 @@ def _pays_only_for_verified_rows(config: Any) -> bool:
 
 def describe_capacity(config: Any, reserves_by_load: bool) -> list[str]:
     """What the draft length costs in concurrent requests, for the start-up line."""
-    scheduler, width = config.scheduler_config, config.num_speculative_tokens + 1
+    scheduler, width = config.scheduler_config, config.uniform_decode_query_len
     costs = []
     fit = token_budget(scheduler) // width
     if fit < _max_requests(scheduler) and not reserves_by_load:
         costs.append(f"the token budget holds {fit} of {_max_requests(scheduler)} requests a step")
-    if _keeps_a_state_for_each_token(config):
+    if width > 1 and _keeps_a_state_for_each_token(config):
         costs.append(f"each request holds {width} recurrent states")
         if width == 1 + head_steps(config):
             costs.append("ECHODRAFT_MAX_DRAFT buys a longer draft than the head's with more")
