@@ -59,6 +59,13 @@ def test_the_file_holds_from_the_start_and_what_it_omits_is_the_environments(ser
     assert "ECHODRAFT_MAX_DRAFT=auto ECHODRAFT_TOKEN_COST=0.5, from" in caplog.messages[2]
 
 
+@pytest.mark.parametrize("earlier", ["8", "auto", "", "a mistake"])
+def test_a_line_that_is_appended_overrides_an_earlier_one(server, earlier):
+    server.start()
+    server.write(f"ECHODRAFT_MAX_DRAFT={earlier}\nECHODRAFT_TOKEN_COST=0.5\n{PAUSE}")
+    assert server.after(1) == (0, 0.5)
+
+
 @pytest.mark.parametrize(
     "contents",
     [
@@ -86,7 +93,7 @@ def test_a_file_as_people_save_it(server, contents):
         ("ECHODRAFT_MAX_DRAFT=-1", "auto or an integer from 0 to 255"),
         ("ECHODRAFT_MAX_DRAFT=1 6", "auto or an integer"),
         ("ECHODRAFT_TOKEN_COST=0,3", "auto or a number"),
-        ("ECHODRAFT_MAX_DRAFT=4\nECHODRAFT_MAX_DRAFT=5", "line 2 sets ECHODRAFT_MAX_DRAFT again"),
+        ("ECHODRAFT_MAX_DRAFT=4\nECHODRAFT_MAX_DRAFT=", "line 2 gives ECHODRAFT_MAX_DRAFT no"),
         ("ECHODRAFT_TRIM=0", "line 1 has 'ECHODRAFT_TRIM'"),
         ("\x1b[2J=1", r"'\x1b[2J'"),
         ("#" * 70_000, "over 64 KiB"),

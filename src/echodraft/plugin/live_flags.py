@@ -96,17 +96,17 @@ def _parse(contents: bytes, environment: LiveValues) -> LiveValues:
     if not text.strip():
         raise ValueError("it is empty, as if half-written (a # line alone sets nothing)")
     given: dict[str, str] = {}
+    lines: dict[str, int] = {}
     for number, line in enumerate(text.splitlines(), 1):
         if not (words := shlex.split(line, comments=True)):
             continue
         name, _, value = map(str.strip, " ".join(words).removeprefix("export ").partition("="))
         if name not in _NAMES:
             raise ValueError(f"line {number} has {name!r}, which is not {' or '.join(_NAMES)}")
+        given[name], lines[name] = value, number  # as in a shell, the last value holds
+    for name, value in given.items():
         if not value:
-            raise ValueError(f"line {number} gives {name} no value")
-        if name in given:
-            raise ValueError(f"line {number} sets {name} again")
-        given[name] = value
+            raise ValueError(f"line {lines[name]} gives {name} no value")
     flags = read_flags(given)
     pairs = zip(_NAMES, (flags.max_draft, flags.token_cost), environment, strict=True)
     return LiveValues._make(new if name in given else old for name, new, old in pairs)
