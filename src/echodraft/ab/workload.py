@@ -43,7 +43,7 @@ def read_groups(
     """Raises `LogError`. `max_tokens` is for requests that set no limit of their own."""
 
     def convert(exchange: Exchange) -> Iterator[tuple[str, int, Request]]:
-        place, _, _, name, most = exchange.pair
+        place, name, most = exchange.pair.place, exchange.pair.group, exchange.pair.repeats
         most = repeats if most is None else most
         if type(most) is not int or most < 1:
             raise ValueError(f'"repeats" must be a positive integer, got {most!r:.40}')
@@ -64,6 +64,8 @@ def read_groups(
 
 def _body(exchange: Exchange, max_tokens: int, report: Report) -> dict[str, Any]:
     body = {key: value for key, value in exchange.body.items() if key != "id"}
+    if exchange.scope:
+        body["cache_salt"] = exchange.scope
     is_logged = exchange.pair.response is not NO_RESPONSE
     if body.get("n", 1) != 1:
         raise ValueError('"n" must be 1: repeat the request instead')

@@ -18,12 +18,13 @@ _SENTINEL = "echodraft_mark"
 
 
 class Chat(NamedTuple):
-    """Each assistant message from `first_generated` on is a request."""
+    """Each assistant message from `first_generated` on is a request, but for the `repeats`."""
 
     messages: list[Message]
     first_generated: int
     tools: Any
     prefill: str = ""  # the start of the first of them, which the client wrote
+    repeats: frozenset[int] = frozenset()  # the positions of answers that other records gave
 
 
 def encode(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -60,7 +61,8 @@ class ChatFormat:
                 self._note("Images and other media were left out.")
             if message.role not in _KNOWN_ROLES:
                 self._note("Messages of an unknown role were counted as prompt, not as output.")
-            if index >= chat.first_generated and message.role == "assistant":
+            is_new = index >= chat.first_generated and index not in chat.repeats
+            if is_new and message.role == "assistant":
                 prompt, output = self._split(history, self._fields(message, True), chat.tools)
                 if chat.prefill and index == chat.first_generated:
                     before, prefill, after = output.partition(chat.prefill.strip() or chat.prefill)

@@ -16,7 +16,7 @@ _COMPRESSED = r"(?:\.(?:gz|zst|bz2|xz))?"
 _CSV = re.compile(rf".*\.[ct]sv(\.\d+)?{_COMPRESSED}", re.IGNORECASE | re.DOTALL)
 _COLOR = re.compile(r"\x1b\[[\d;]*m")  # never a user's: the engines escape those
 _ROTATED = re.compile(
-    rf"(.*?)(?:\.(?P<age>\d{{1,3}})|[.-](?P<date>\d{{4}}-?\d\d-?\d\d[\d_-]*))?{_COMPRESSED}",
+    rf"(.*?)(?:\.(?P<number>\d{{1,3}})|[.-](?P<date>\d{{4}}-?\d\d-?\d\d[\d_-]*))?{_COMPRESSED}",
     re.DOTALL,
 )
 
@@ -26,7 +26,7 @@ class TextLine(str):
 
 
 def find_files(paths: Sequence[Path]) -> list[Path]:
-    """Each once and in the order given, but the rotations of one log come oldest first."""
+    """Each once and in the order given, but the parts of one log come oldest first."""
     files: dict[object, Path] = {}
     try:
         for file in (file for path in paths for file in _under(path)):
@@ -38,15 +38,21 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
         raise LogError(f"cannot read {error.filename}: {error.strerror}") from None
     if not files:
         raise LogError(f"there is no file in {', '.join(map(str, paths))}")
+    return _oldest_first([*files.values()])
+
+
+def _oldest_first(files: list[Path]) -> list[Path]:
+    """Rotation gives the oldest file the highest number. `split -d` counts up, with zeros."""
+    names = {file: name for file in files if (name := _ROTATED.fullmatch(str(file)))}
+    split = {name[1] for name in names.values() if re.fullmatch(r"0\d+", name["number"] or "")}
     logs: dict[str, int] = {}
 
-    def order(file: Path) -> tuple[int, int, bool, str]:
-        name = _ROTATED.fullmatch(str(file))
-        assert name
-        age, date = int(name["age"] or -1), name["date"] or ""
-        return logs.setdefault(name[1], len(logs)), -age, not date, date
+    def order(file: Path) -> tuple[int, bool, int, bool, str]:
+        log, number, date = names[file].groups("")
+        rank = int(number or 0) * (1 if log in split else -1)
+        return logs.setdefault(log, len(logs)), not number, rank, not date, date
 
-    return sorted(files.values(), key=order)
+    return sorted(files, key=order)
 
 
 def _under(path: Path) -> Iterator[Path]:

@@ -8,6 +8,7 @@ from echodraft.logs.chat import Chat
 from echodraft.logs.messages import Message, read_messages
 from echodraft.logs.reader import Exchange
 from echodraft.logs.report import Report
+from echodraft.logs.reprs import check_is_no_object
 from echodraft.logs.values import NO_RESPONSE, check_is_whole, is_ids
 
 Text = str | list[int]
@@ -22,10 +23,13 @@ class Completion(NamedTuple):
 
 def generated(exchange: Exchange, report: Report) -> Iterator[Chat | Completion]:
     """Raises `ValueError`. No answer yields nothing."""
-    pair, body, history = exchange
+    pair, body, history, _ = exchange
     if pair.response is NO_RESPONSE:
         if history is None:
             raise ValueError('the prompt has no "completion" or "output_token_ids"')
+        for message in history:
+            if message.role == "assistant":
+                check_is_no_object(message.content)
         yield Chat(history, 0, _tools(body))
         return
     for answer in apis.read_answers(pair.response, report):
@@ -49,6 +53,8 @@ def _completion(body: dict[str, Any], answer: Any) -> Completion:
 
 def _chat(body: dict[str, Any], history: list[Message], answer: list[Message]) -> Chat:
     """A pair's earlier answers have records of their own, so only this one counts."""
+    if len(answer) > len(history) and answer[: len(history)] == history:
+        answer = answer[len(history) :]  # agent frameworks return the whole conversation
     for message in answer:
         check_is_whole(message.content)
     prefill = ""

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from echodraft.logs import apis
+from echodraft.logs.copies import Copies, Records
 from echodraft.logs.files import TextLine, find_files, read_file
 from echodraft.logs.forms import FORMS, SERVER_LINE
 from echodraft.logs.forms.base import Form, Pair
 from echodraft.logs.forms.named import NamedFields
 from echodraft.logs.messages import Message, read_messages
 from echodraft.logs.report import LogError, Place, Report
+from echodraft.logs.scopes import scope_fields, scope_name
 from echodraft.logs.text_file import MAX_RECORD_MB
 from echodraft.logs.values import check_is_whole
 from echodraft.tokenizer import TokenizerError
@@ -25,6 +27,7 @@ class Exchange(NamedTuple):
     pair: Pair  # as it was logged
     body: dict[str, Any]  # the request, for OpenAI's chat or completions route
     messages: list[Message] | None  # the body's
+    scope: str = ""  # empty unless the request has a `cache_salt` or the like
 
 
 @dataclass
@@ -66,7 +69,8 @@ class Reader:
                     continue
                 api, body = apis.read_request(pair.request, pair.response, report)
                 name = f"{form.NAME} ({api})" if form.NAME else api
-                items = convert(Exchange(pair, body, _checked_messages(body)))
+                scope = scope_name({**pair.scope, **scope_fields(pair.request)})
+                items = convert(Exchange(pair, body, _checked_messages(body), scope))
                 report.forms[name] += 1
                 yield from items
 
@@ -88,12 +92,19 @@ class Reader:
                 yield from ((form, pair) for pair in form.finish())
 
     def _records(self, on_progress: Callable[[float], None]) -> Iterator[tuple[Place, Any]]:
+        copies = Copies(self.report, self._read_ahead)
         for index, path in enumerate(self.files):
 
             def advance(share: float, done: int = index) -> None:
                 on_progress((done + share) / len(self.files))
 
-            yield from read_file(path, self.max_record_mb, SERVER_LINE, self.report, advance)
+            records = read_file(path, self.max_record_mb, SERVER_LINE, self.report, advance)
+            yield from copies.without_copies(path, records) if len(self.files) > 1 else records
+
+    def _read_ahead(self, path: Path) -> Records:
+        """A file's bad records are reported when its turn comes, so not here."""
+        quiet = Report(skip_bad=True)
+        return read_file(path, self.max_record_mb, SERVER_LINE, quiet, lambda share: None)
 
     @contextmanager
     def _blaming(self, place: Place) -> Iterator[None]:

@@ -8,9 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from echodraft.logs.report import LogError, Place, Report
+from echodraft.logs.scopes import SCOPE_KEYS
 from echodraft.logs.text_file import TextFile
 
 _ROWS_AT_ONCE = 16
+_LONGEST_HEADING = 200
+# How databases, pandas, R and spreadsheets write a missing value.
+_NULLS = {"NULL", "null", "\\N", "(null)", "[NULL]", "<null>", "None", "nan", "NaN", "<NA>", "#N/A"}
+_NOT_AVAILABLE = {"NA", "N/A"}
 
 
 class CsvRow(dict[str, Any]):
@@ -27,25 +32,30 @@ def read_csv(text: TextFile, report: Report) -> Iterator[tuple[Place, Any]]:
         found = csv.Sniffer().sniff(text.head.lstrip().partition("\n")[0], ",;\t|")
         delimiter, is_spaced = found.delimiter, found.skipinitialspace
     csv.field_size_limit(text.limit)
-    rows = csv.reader(text.lines(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    place, header = Place(text.path, 1), None
+    lines = (line.removeprefix("\ufeff") for line in text.lines())  # as in files that were joined
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    place, width = Place(text.path, 1), 0
+    header: list[str] = []
     try:
         for cells in rows:
-            if header is None and any(map(str.strip, cells)):
-                header = _header(place, cells)
-            elif header and any(map(str.strip, cells)):
+            if not any(map(str.strip, cells)):
+                pass
+            elif not header or _is_header_again(cells, header):
+                header, width = _header(place, cells), len(cells)
+            else:
                 try:
-                    text.check(delimiter.join(cells))
-                    if len(cells) < len(header) or any(cells[len(header) :]):
-                        raise ValueError(
-                            f"the row has {len(cells)} cells, but the first row, which must name "
-                            f"the fields, has {len(header)}: {', '.join(header):.60}"
-                        )
+                    row = delimiter.join(cells)
+                    text.check(row)
+                    _check_width(cells, header)
+                    if rows.line_num > place.number:
+                        _check_quotes(row, delimiter, width, place, report)
                 except ValueError as error:
                     report.bad(place, error)
                 else:
                     named = zip(header, cells, strict=False)
-                    yield place, CsvRow({name: cell or None for name, cell in named if name})
+                    record = CsvRow({key: _value(key, cell, report) for key, cell in named if key})
+                    if any(record.values()):
+                        yield place, record
             place = Place(text.path, rows.line_num + 1)
     except csv.Error as error:
         # Past a stray quote, there is no telling where the next row starts.
@@ -60,6 +70,51 @@ def _header(place: Place, cells: list[str]) -> list[str]:
     if len({*filter(None, names)}) < len([*filter(None, names)]):
         raise LogError(f"{place}: the header gives two columns the same name")
     return names
+
+
+def _is_header_again(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined each bring their header, perhaps in another order."""
+    return all(column_name(cell[:_LONGEST_HEADING]) in header for cell in cells if cell) and (
+        {*map(column_name, cells), ""} == {*header, ""}
+    )
+
+
+def _check_width(cells: list[str], header: list[str]) -> None:
+    if len(cells) < len(header) or any(cells[len(header) :]):
+        raise ValueError(
+            f"the row has {len(cells)} cells, but the first row, which must name the fields, has "
+            f"{len(header)}: {', '.join(header):.60}"
+        )
+
+
+def _check_quotes(row: str, delimiter: str, width: int, place: Place, report: Report) -> None:
+    """An opening quote that was not escaped swallows the rows up to the next quote.
+
+    Many writers of TSV escape nothing, and text seldom has tabs between words, so there it is an
+    error. Text does have commas, and CSV's writers do escape, so there it is only a doubt.
+    """
+    lines = [line for line in row.split("\n") if line.strip()]
+    if len(lines) < 2 or any(line.count(delimiter) != width - 1 for line in lines):
+        return
+    if delimiter == "\t":
+        if all("\t" in line.lstrip("\t") for line in lines):  # and not just indented code
+            raise ValueError(
+                f"a quote opens a cell that runs over {len(lines)} lines, each of which looks "
+                "like a row. Escape the quotes, or save the table as CSV or JSON Lines"
+            )
+    elif not any(f"{delimiter} " in line for line in lines[1:]):
+        report.count(
+            f"Quoted cells in {place.path} whose lines look like rows (is a quote not escaped?)"
+        )
+
+
+def _value(column: str, cell: str, report: Report) -> str | None:
+    """A tenant may be called NA, and must not lose its scope for that."""
+    mark = cell.strip()
+    if mark in _NULLS or (mark in _NOT_AVAILABLE and column not in SCOPE_KEYS):
+        report.count(f"Cells that say {mark}, taken as empty")
+        return None
+    return cell or None
 
 
 def read_parquet(

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from echodraft.drafting.preload import Preload
 from echodraft.logs.chat import Chat, ChatFormat, encode
 from echodraft.logs.generated import Completion, Text, generated
+from echodraft.logs.history import History
 from echodraft.logs.reader import Exchange, Reader
 from echodraft.logs.report import LogError
+from echodraft.logs.values import NO_RESPONSE
 from echodraft.tokenizer import TokenizerSource
 
 _WATCHED_ANSWERS = 1000
@@ -48,6 +50,7 @@ class _Seen:
     preloaded_requests: int = 0
     preloaded_tokens: int = 0
     sample: list[Turn] = field(default_factory=list)
+    history: History = field(default_factory=History)
 
 
 @dataclass
@@ -118,16 +121,21 @@ class Log:
             raise LogError(" ".join([message, *self.notes]))
 
     def _turns(self, exchange: Exchange, number: int) -> Iterator[Turn]:
-        before = self._seen.requests
-        scope = str(exchange.body.get("cache_salt") or "")
-        for one in list(generated(exchange, self.reader.report)):
+        before, scope, report = self._seen.requests, exchange.scope, self.reader.report
+        repeats: frozenset[int] = frozenset()
+        for one in list(generated(exchange, report)):
+            if isinstance(one, Chat) and exchange.pair.response is NO_RESPONSE:
+                repeats = self._seen.history.repeats(one.messages, scope)
+                one = one._replace(repeats=repeats)
             for prompt, output in self._tokenise(one):
                 if output:
                     turn = Turn(np.array(prompt, np.int32), output, scope, number)
                     self._take_in(turn)
                     yield turn
-        if self._seen.requests == before:
-            self.reader.report.count("Records with no answer")
+        if repeats:
+            report.count("Records that repeat earlier records' answers, which were counted once")
+        elif self._seen.requests == before:
+            report.count("Records with no answer")
 
     def _take_in(self, turn: Turn) -> None:
         seen, answer = self._seen, hash(tuple(turn.output))

@@ -8,6 +8,7 @@ from typing import Any
 
 from echodraft.logs.apis import anthropic, genai, openai, responses, streams
 from echodraft.logs.report import Report
+from echodraft.logs.reprs import check_answer
 from echodraft.logs.values import NO_RESPONSE, decoded, first_of, is_ids, is_objects, unwrapped
 
 # Each has NAME, REQUEST_KEYS, is_request, to_chat, is_answer and to_answer.
@@ -137,6 +138,8 @@ def _from_text(text: str, report: Report, is_body: bool) -> list[Any]:
         )
     if value is not text:
         report.count("Answers in JSON, taken as the model's own text (else see --response-field)")
+    else:
+        check_answer(text, is_body, report)
     return [text]
 
 

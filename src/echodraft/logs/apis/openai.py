@@ -1,9 +1,9 @@
 """OpenAI's chat and completions requests, and the data set formats that differ only in names."""
 
-import re
 from typing import Any
 
 from echodraft.logs.messages import openai_form
+from echodraft.logs.reprs import holds_messages
 from echodraft.logs.values import as_number, decoded, first_of, is_ids, is_objects, present, renamed
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -36,7 +36,6 @@ _EXPECTED = (
     'expected "messages", "conversations", "request" and "response", "prompt" and "completion", '
     'or "prompt_token_ids" and "output_token_ids"'
 )
-_BROKEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]:""")
 
 
 def unknown_form(fields: dict[str, Any]) -> ValueError:
@@ -68,7 +67,7 @@ def body_of(request: dict[str, Any]) -> dict[str, Any]:
 
     if is_objects(inner := decoded(prompt)) and inner[0].keys() & {"role", "from"}:
         messages, prompt = messages or inner, None
-    elif isinstance(prompt, str) and _BROKEN_MESSAGES.match(prompt):
+    elif isinstance(prompt, str) and holds_messages(prompt):
         raise ValueError(f"the prompt holds messages, but not as JSON: {prompt!r:.60}")
     elif isinstance(prompt, list) and len(prompt) == 1 and not is_ids(prompt):
         [prompt] = prompt  # a batch of one

@@ -1,12 +1,13 @@
 """What every form of log has in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from echodraft.logs.apis import REQUEST_KEYS
 from echodraft.logs.apis.openai import CHAT_KEYS, PROMPT_KEYS
 from echodraft.logs.held import Held
 from echodraft.logs.report import Place, Report
+from echodraft.logs.scopes import SCOPE_KEYS
 
 
 class Pair(NamedTuple):
@@ -17,6 +18,7 @@ class Pair(NamedTuple):
     response: Any
     group: Any = None  # for `ab`, as is the next
     repeats: Any = None
+    scope: Mapping[str, Any] = {}  # the `scope_fields` that the record has outside the request
 
 
 def shows_request(record: dict[str, Any]) -> bool:
@@ -53,6 +55,7 @@ class Form:
     def request_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Where a request's fields stand among a logger's, only those that an API has count."""
         for key, value in fields.items():
-            if key not in REQUEST_KEYS and value is not None and not key.startswith("stream"):
+            is_known = key in REQUEST_KEYS or key in SCOPE_KEYS or key.startswith("stream")
+            if not is_known and value is not None:
                 self.report.unused(key)
         return {key: value for key, value in fields.items() if key in REQUEST_KEYS}

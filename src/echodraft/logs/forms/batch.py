@@ -5,9 +5,14 @@ from typing import Any
 
 from echodraft.logs.forms.base import Form, Pair, shows_request
 from echodraft.logs.report import Place
+from echodraft.logs.scopes import scope_fields
 from echodraft.logs.values import decoded, first_of
 
 _REQUESTS, _RESPONSES = ("body", "params"), ("response", "result", "error")
+
+
+def is_batch_request(record: Any) -> bool:
+    return isinstance(record, dict) and "custom_id" in record and bool(first_of(record, _REQUESTS))
 
 
 class Batch(Form):
@@ -27,7 +32,8 @@ class Batch(Form):
             request = {"encoding_format": "float", **request}  # or it passes for Responses
         result = decoded(record.get("result")) or {}
         response = record.get("response") or result.get("message")
-        half = Pair(place, request, response, record.get("group"), record.get("repeats"))
+        ours = record.get("group"), record.get("repeats")
+        half = Pair(place, request, response, *ours, scope_fields(record))
         other = self.held.pop(key)
         if other is None:
             self.held.put(key, half)

@@ -8,6 +8,7 @@ from typing import Any
 from echodraft.logs.apis.conversation import as_text
 from echodraft.logs.forms.base import Form, Pair, shows_request
 from echodraft.logs.report import Place
+from echodraft.logs.scopes import scope_fields
 from echodraft.logs.values import decoded, first_of, is_objects
 
 _TRACE_ID = ("trace_id", "traceId", "traceid")
@@ -41,7 +42,7 @@ class Langfuse(Form):
             self.report.bad(place, 'the generation has no "input". Export the io field group')
         else:
             start = first_of(record, ("start_time", "startTime", "starttime"))
-            pair = Pair(place, self._request(record), _response(record))
+            pair = Pair(place, self._request(record), _response(record), scope=scope_fields(record))
             self.held.put(str(record["id"]) if record.get("id") else None, pair, str(start))
 
     def _request(self, record: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from echodraft.logs.forms.base import Form, Pair
 from echodraft.logs.report import Place
+from echodraft.logs.scopes import scope_fields
 from echodraft.logs.values import decoded, is_objects, unwrapped
 
 _GENERATING = ("completion", "text_completion", "responses", "anthropic_messages")
@@ -30,9 +31,8 @@ class LiteLlm(Form):
             self.report.count("Records with no answer")
         else:
             has_none = record.get("status") == "failure" or record.get("response") == "{}"
-            yield Pair(
-                place, self._request(record, call), None if has_none else record.get("response")
-            )
+            response = None if has_none else record.get("response")
+            yield Pair(place, self._request(record, call), response, scope=scope_fields(record))
 
     def _request(self, record: dict[str, Any], call: str) -> dict[str, Any]:
         if not _has_request(record):

@@ -9,6 +9,7 @@ from echodraft.logs.apis import openllmetry
 from echodraft.logs.apis.genai import INPUT, OUTPUT
 from echodraft.logs.forms.base import Form, Pair, shows_request
 from echodraft.logs.report import Place
+from echodraft.logs.scopes import scope_fields
 from echodraft.logs.values import decoded, first_of, is_objects
 
 _LEVELS = ("resourceSpans", "scopeSpans", "spans"), ("resourceLogs", "scopeLogs", "logRecords")
@@ -66,7 +67,7 @@ class OpenTelemetry(Form):
             span_id = first_of(span | (span.get("context") or {}), ("spanId", "span_id"))
             call = span_id, decoded(attributes[INPUT]), output
             key = hashlib.sha256(json.dumps(call, sort_keys=True).encode()).hexdigest()
-            pair = Pair(place, attributes, {"choices": choices})
+            pair = Pair(place, attributes, {"choices": choices}, scope=scope_fields(span))
             self.held.put(key if span_id else None, pair, str(first_of(span, _TIMES)).zfill(20))
 
 

@@ -17,6 +17,7 @@ from echodraft.logs.apis.openai import (
 from echodraft.logs.forms.base import Form, Pair
 from echodraft.logs.messages import openai_form
 from echodraft.logs.report import Place
+from echodraft.logs.scopes import SCOPE_KEYS, scope_fields
 from echodraft.logs.tables import CsvRow
 from echodraft.logs.values import NO_RESPONSE, decoded, first_of, is_objects, unwrapped
 
@@ -33,7 +34,8 @@ class Plain(Form):
     def read(self, place: Place, record: dict[str, Any]) -> Iterator[Pair]:
         record = typed(record)
         request, response = self.request_in(record), self.response_in(record)
-        yield Pair(place, request, response, *map(record.get, _OURS))
+        group, repeats = map(record.get, _OURS)
+        yield Pair(place, request, response, group, repeats, scope_fields(record))
 
     def request_in(self, record: dict[str, Any]) -> Any:
         if (nested := first_of(record, ("request", "body"))) is not None:
@@ -56,7 +58,7 @@ class Plain(Form):
         ):
             return record["response"] if keys[0] == "response" else {keys[0]: record[keys[0]]}
         if record.get("request") is not None:
-            for key in sorted(record.keys() - {"request", *_OURS, *OUTPUT_KEYS}):
+            for key in sorted(record.keys() - {"request", *_OURS, *OUTPUT_KEYS, *SCOPE_KEYS}):
                 self.report.unused(key)  # it may be the response, under another name
         is_pair = record.keys() & {"request", *OUTPUT_KEYS}
         return None if is_pair else NO_RESPONSE

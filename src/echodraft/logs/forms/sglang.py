@@ -7,6 +7,7 @@ from typing import Any
 
 from echodraft.logs.forms.base import Form, Pair, as_response
 from echodraft.logs.report import Place
+from echodraft.logs.scopes import scope_fields
 from echodraft.logs.values import CUT, first_of, python_arguments
 
 # Container runtimes put a prefix before a line. It has no quote, or this would be a user's text.
@@ -57,9 +58,8 @@ class SglangLog(Form):
         body = {
             "prompt": prompt,
             "sampling_params": (request.get("sampling_params") or {}) | {"n": None},  # a line each
-            "cache_salt": first_of(request, ("cache_salt", "extra_key")),
         }
-        yield Pair(place, body, as_response(output))
+        yield Pair(place, body, as_response(output), scope=scope_fields(request))
 
 
 def _parse(line: str) -> dict[str, Any]:
