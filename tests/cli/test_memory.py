@@ -115,12 +115,29 @@ def test_a_failed_build_leaves_the_old_file_and_nothing_else(build, tmp_path, mo
     assert (build.file.read_bytes(), set(tmp_path.iterdir())) == (before, files)
 
 
-def test_a_private_file_stays_private_when_it_is_built_again(build):
-    build([CHAT])
-    build.file.chmod(0o600)
-    assert "every tenant may draft" in build([FRESH | {"cache_salt": "a"}]).stdout
+@pytest.mark.parametrize(("before", "after"), [(0o600, 0o600), (0o644, 0o600), (0o640, 0o640)])
+def test_the_file_is_private_unless_its_owner_opened_it_to_a_group(build, before, after):
+    build([CHAT, CHAT])
     assert build.file.stat().st_mode & 0o777 == 0o600
+    build.file.chmod(before)
+    build([FRESH])
+    assert build.file.stat().st_mode & 0o777 == after
     assert np.array_equal(read_memory_file(build.file).preload.lengths[:, 1], [15])
+
+
+def test_a_tenants_text_is_left_out_unless_it_is_asked_for(build):
+    def outputs():
+        return [output.tolist() for _, output in read_memory_file(build.file).preload.requests()]
+
+    scopes = {}, {"cache_salt": "a"}, {"extra_key": "b"}, {"cache_salt": ""}
+    records = [{"input_ids": [9], "output_ids": [n]} | scope for n, scope in enumerate(scopes)]
+    assert "left out (see --include-salted): 2." in build(records).stdout
+    assert outputs() == [[0], [3]]
+    result = build(records[1:3])
+    assert (result.exit_code, "add --include-salted" in result.stderr) == (2, True)
+    assert outputs() == [[0], [3]]
+    assert "every tenant may draft" in build(records, "--include-salted").stdout
+    assert outputs() == [[0], [1], [2], [3]]
 
 
 @pytest.mark.parametrize("kind", ["F8_E4M3", "BF16", "F32"])

@@ -1,7 +1,6 @@
 """What the commands share: options, output, progress and exit codes."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
@@ -24,7 +23,6 @@ class ExitCode(IntEnum):
 
 
 _READING = "Reading the log"
-_UNPRINTABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SAMPLE_END = 300  # characters
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for a program to read.")]
@@ -93,8 +91,8 @@ def output() -> Console:
 
 
 def printable(text: str) -> str:
-    """A name or a message from outside must not send the terminal its escape sequences."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Text from outside must not start a line, reorder or hide text, or control the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def echo(text: str) -> None:
@@ -115,7 +113,8 @@ def exit_on(kind: type[Exception], code: ExitCode = ExitCode.BAD_INPUT) -> Itera
     try:
         yield
     except kind as error:
-        typer.echo(printable(f"error: {error}"), err=True)
+        for line in f"error: {error}", *getattr(error, "__notes__", ()):
+            typer.echo(printable(line), err=True)
         raise typer.Exit(code) from None
 
 
@@ -170,16 +169,3 @@ def print_log(summary: dict[str, Any]) -> None:
             if len(shown) > 3 * _SAMPLE_END:
                 shown = f"{shown[:_SAMPLE_END]} [...] {shown[-_SAMPLE_END:]}"
             echo(f"  {name}: {shown}")
-
-
-def check_output_path(path: Path, log: Log) -> None:
-    """Called before the long work, so that it is not lost."""
-    try:
-        if path.is_dir():
-            raise ValueError(f"cannot write {path}: it is a folder")
-        if not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
-        if path.exists() and any(map(path.samefile, log.reader.files)):
-            raise ValueError(f"cannot write {path}: it is the log, or in the log's folder")
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from None

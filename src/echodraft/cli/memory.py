@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from echodraft.cli import common
+from echodraft.cli.output_files import MEMORY_FILE, check_output
 from echodraft.drafting.memory_file import (
     FORMAT_VERSION,
     MemoryFile,
@@ -21,6 +22,7 @@ from echodraft.tokenizer import TokenizerSource, fingerprint
 _BUILD = "echodraft memory build chats.jsonl.gz -o memory.safetensors --tokenizer Qwen/Qwen3-8B"
 _SERVE = "ECHODRAFT_MEMORY_FILE=memory.safetensors vllm serve Qwen/Qwen3-8B ..."
 _INFO = "echodraft memory info memory.safetensors"
+_SCOPE = "a cache_salt, an extra_key or a LoRA adapter"
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,6 +39,13 @@ def build(
     max_tokens: Annotated[
         int, typer.Option(min=1, help="Keep at most this many generated tokens: the latest.")
     ] = 2_000_000,
+    include_salted: Annotated[
+        bool,
+        typer.Option(
+            "--include-salted",
+            help=f"Also keep requests that have {_SCOPE}. Other tenants may then draft from them.",
+        ),
+    ] = False,
     as_json: common.JsonOption = False,
     trust_remote_code: common.TrustOption = False,
     chat_template: common.TemplateOption = None,
@@ -50,13 +59,16 @@ def build(
     reading = tokenizer, trust_remote_code, chat_template, max_record_mb, skip_bad
     with common.exit_on(ValueError):
         log = common.open_log(paths, *reading, request_field, response_field, sample)
-        common.check_output_path(output, log)
+        check_output(output, MEMORY_FILE, [*log.reader.files, chat_template])
         digest, vocab_size = fingerprint(log.tokenizer), len(log.tokenizer)
         seen = salted = 0
 
         def requests() -> Iterator[tuple[TokenIds, TokenIds]]:
             nonlocal seen, salted
             for turn in log.turns(advance):
+                salted += bool(turn.scope)
+                if turn.scope and not include_salted:
+                    continue
                 if max(turn.output) >= vocab_size:
                     raise ValueError(
                         f"{log.reader.name} has token id {max(turn.output)}, which "
@@ -64,11 +76,16 @@ def build(
                         "--tokenizer"
                     )
                 seen += len(turn.output)
-                salted += bool(turn.scope)
                 yield turn.prompt, turn.output
 
         with common.progress_bar("Reading") as advance:
             memory = MemoryFile(Preload.of(requests(), max_tokens), log.source.name, digest)
+        if not seen:
+            raise ValueError(
+                f"all {salted:,} requests have {_SCOPE}, and every tenant may draft from a memory "
+                "file. If all tenants may see this text, add --include-salted"
+            )
+        check_output(output, MEMORY_FILE, ())
         write_memory_file(output, memory)
 
     notes = log.notes
@@ -78,10 +95,10 @@ def build(
         )
     if seen > memory.preload.output_tokens:
         notes.append(f"The log has {seen:,} generated tokens. The latest were kept (--max-tokens).")
-    if salted:
-        notes.append(
-            f"{salted:,} requests have a cache_salt, but every tenant may draft from them."
-        )
+    if salted and include_salted:
+        notes.append(f"{salted:,} requests have {_SCOPE}, but every tenant may draft from them.")
+    elif salted:
+        notes.append(f"Requests with {_SCOPE}, left out (see --include-salted): {salted:,}.")
     _describe(output, memory, notes, as_json, log.summary)
 
 

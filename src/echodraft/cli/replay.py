@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from echodraft import DraftConfig
 from echodraft.cli import common
 from echodraft.cli import replay_serving as serving
+from echodraft.cli.output_files import PLOT, check_output
 from echodraft.drafting.config import Shape
 from echodraft.drafting.memory_file import read_memory_file
 from echodraft.drafting.preload import Preload
@@ -128,7 +129,7 @@ def replay(
             sample,
         )
         if plot:
-            _check_plot(plot, log)
+            _check_plot(plot, [*log.reader.files, chat_template])
         memory = memory or flags.memory_file
         preload = _read_memory(memory, config, log) if memory else None
         kept, loads = Sample(max(clients)), []
@@ -164,7 +165,8 @@ def replay(
     if plot:
         from echodraft.replay.plot import plot_serving, plot_study
 
-        with common.exit_on(OSError):
+        with common.exit_on(OSError), common.exit_on(ValueError):
+            check_output(plot, PLOT, ())
             if setup:
                 title = f"{log.name}: {serving.describe_hardware(setup)}"
                 plot_serving(loads, f"{common.printable(title)}\n{setup.describe()}", plot)
@@ -172,14 +174,14 @@ def replay(
                 plot_study(study, common.printable(f"{log.name}: {_describe(study)}"), plot)
 
 
-def _check_plot(path: Path, log: Log) -> None:
+def _check_plot(path: Path, inputs: list[Path | None]) -> None:
     try:
         from echodraft.replay.plot import FORMATS
     except ModuleNotFoundError:
         raise ValueError("--plot needs matplotlib: pip install matplotlib") from None
     if path.suffix.lower().removeprefix(".") not in FORMATS:
         raise ValueError(f"--plot takes a file name that ends in .png, .svg or .pdf, got {path}")
-    common.check_output_path(path, log)
+    check_output(path, PLOT, inputs)
 
 
 def _read_memory(path: Path, config: DraftConfig, log: Log) -> Preload:

@@ -5,8 +5,6 @@ It holds tokens and not the table, so it outlives any change to the table's size
 """
 
 import hashlib
-import os
-import secrets
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from echodraft.drafting.preload import Preload
+from echodraft.drafting.private_file import write_private_file
 
 FORMAT = "echodraft-memory"
 FORMAT_VERSION = 1
@@ -44,7 +43,7 @@ class MemoryFile(NamedTuple):
 
 
 def write_memory_file(path: Path, memory: MemoryFile) -> None:
-    """A reader sees the old file or the whole new one, even if the machine stops meanwhile."""
+    """The file holds users' text, so it is private to its owner. It is replaced atomically."""
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
@@ -53,18 +52,8 @@ def write_memory_file(path: Path, memory: MemoryFile) -> None:
         "sha256": memory.checksum,
     }
     data = safetensors.numpy.save(memory.preload._asdict(), metadata)
-    partial = path.with_name(f".{path.name:.40}.{secrets.token_hex(4)}")
     try:
-        with partial.open("xb") as file:
-            try:
-                if path.exists():
-                    partial.chmod(path.stat().st_mode)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        write_private_file(path, data)
     except OSError as error:
         raise MemoryFileError(f"cannot write {path}: {error.strerror}") from None
 
