@@ -42,7 +42,7 @@ def test_the_first_divergence_of_a_greedy_output(invoke, notes, requests):
     result = invoke("ab", requests, "-f", "", "-f", "TOY=differs", "--max-tokens", 6, *TOY)
     assert result.exit_code == 1
     [line] = [line for line in result.stdout.splitlines() if "diverges" in line]
-    assert "TOY=differs diverges on the request of line 1, repeat 1, at token 3" in line
+    assert "TOY=*** diverges on the request of line 1, repeat 1, at token 3" in line
 
 
 @pytest.mark.parametrize(
@@ -98,12 +98,19 @@ def test_a_dead_orphan_is_not_waited_for(notes, requests):
 
 def test_names_are_printed_as_typed_and_never_as_escapes(notes, tmp_path):
     requests = write_lines(tmp_path / "requests", [{"prompt": "Count", "group": "\x1b]0;[/b]\a"}])
-    flags = "-f", "DIRS=[/data/a]", "-f", "X=\x1b[41m TOY=differs", "--max-tokens", "6"
+    flags = (
+        "-f",
+        "ECHODRAFT_MEMORY_FILE=[/data/a]",
+        "-f",
+        "TOY=differs ECHODRAFT_TRIM=\x1b[41m",
+        "--max-tokens",
+        "6",
+    )
     terminal = os.environ | {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "200"}
     command = *ECHODRAFT, "ab", requests, *flags, *TOY
     done = subprocess.run(command, capture_output=True, text=True, env=terminal)
     assert "diverges" in done.stdout, done.stderr
-    for text in "DIRS=[/data/a]", r"X=\x1b[41m", r"\x1b]0;[/b]\x07", "p99", "Rows":
+    for text in "FILE=[/data/a]", r"TRIM=\x1b[41m", r"\x1b]0;[/b]\x07", "p99", "Rows":
         assert text in done.stdout
     assert "Running" in done.stderr  # the progress bar
     assert not any(raw in done.stdout + done.stderr for raw in ("\x1b[41m", "\x1b]0;", "\a"))

@@ -187,4 +187,4 @@ class Client:
 async def _check(response: aiohttp.ClientResponse, asked: str) -> None:
     if not response.ok:
         text = (await response.text(errors="replace")).strip()
-        raise ServerError(f"the server refused {asked}: HTTP {response.status}, {text:.400}")
+        raise ServerError(f"the server refused {asked}: HTTP {response.status}, {text}")

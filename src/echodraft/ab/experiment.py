@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from echodraft.ab.client import Client, Load, Run
-from echodraft.ab.launch import FlagSet, Process, ServerError, launched
+from echodraft.ab.launch import FlagSet, Process, RunningServer, ServerError, launched
 from echodraft.ab.workload import Group, Request
 
 # It repeats itself, so that the steps with drafts are warmed up too.
@@ -37,8 +37,8 @@ class Experiment:
     timeout: float
     on_progress: Callable[[float, str], None]
 
-    def run(self, contenders: Sequence[FlagSet | str], together: bool) -> Runs:
-        """Each contender is a set of flags to start the command with, or a URL.
+    def run(self, contenders: Sequence[FlagSet | RunningServer], together: bool) -> Runs:
+        """Each contender is a set of flags to start the command with, or a running server.
 
         Servers that are up together take turns, so that a slow spell hits all alike.
         """
@@ -53,9 +53,12 @@ class Experiment:
                         self._measure(server, group)
         return self._runs
 
-    def _bring_up(self, stack: ExitStack, number: int, contender: FlagSet | str) -> _Server:
-        if isinstance(contender, str):
-            server = _Server(contender, Client(contender, self.api_key, self.timeout), None)
+    def _bring_up(
+        self, stack: ExitStack, number: int, contender: FlagSet | RunningServer
+    ) -> _Server:
+        if isinstance(contender, RunningServer):
+            client = Client(contender.url, self.api_key, self.timeout)
+            server = _Server(contender.name, client, None)
         else:
             self._tell(f"Starting {contender.name}")
             log = self.logs / f"server-{number}.log"

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from echodraft.ab.redaction import shown_flags
+
 _STOP_SECONDS = 20
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LABEL = re.compile(r"\s*(\w[\w ./+-]*):(\s|$)")
@@ -23,11 +25,11 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
 class ServerError(RuntimeError):
-    """A server did not start, or failed a request."""
+    """A server did not start, or failed a request. Its notes are lines about the server's log."""
 
 
 class FlagSet(NamedTuple):
-    name: str
+    name: str  # safe to show
     environment: dict[str, str]
     arguments: list[str]
 
@@ -38,11 +40,19 @@ class FlagSet(NamedTuple):
         try:
             words = shlex.split(text[label.end() :] if label else text)
         except ValueError as error:
-            raise ValueError(f"cannot read the flags {text!r}: {error}") from None
+            # The text may hold a secret, which cannot be found in it now.
+            start = re.split(r"""[=\s'"]""", text.strip())[0]
+            raise ValueError(f"cannot read the flags that start with {start!r}: {error}") from None
         environment = {}
         while words and _ASSIGNMENT.match(words[0]):
             name, _, environment[name] = words.pop(0).partition("=")
-        return cls(label[1] if label else text.strip() or "no flags", environment, words)
+        name = label[1] if label else shown_flags(text, environment, words).strip()
+        return cls(name or "no flags", environment, words)
+
+
+class RunningServer(NamedTuple):
+    name: str  # safe to show
+    url: str
 
 
 class Process(NamedTuple):
@@ -52,8 +62,10 @@ class Process(NamedTuple):
 
     def failure(self, cause: object) -> ServerError:
         tail = self.log.read_text(errors="replace").splitlines()[-15:]
-        lines = "".join(f"\n  {line:.400}" for line in tail)
-        return ServerError(f"{cause}. Its log, {self.log}, ends with:{lines}")
+        error = ServerError(cause)
+        for note in f"Its log, {self.log}, ends with:", *(f"  {line}" for line in tail):
+            error.add_note(note)
+        return error
 
 
 @contextmanager

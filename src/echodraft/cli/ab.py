@@ -3,7 +3,8 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -11,7 +12,8 @@ from urllib.parse import urlsplit
 import typer
 from typer.core import TyperCommand
 
-from echodraft.ab.launch import FlagSet, ServerError, interrupt, signals_handled_by
+from echodraft.ab.launch import FlagSet, RunningServer, ServerError, interrupt, signals_handled_by
+from echodraft.ab.redaction import HIDDEN, Redactor, shown_body
 from echodraft.ab.workload import read_groups
 from echodraft.cli import common
 from echodraft.logs.reader import Reader
@@ -27,6 +29,7 @@ EXAMPLES = common.examples(
     exits="1 a greedy output differs, 2 bad input, 3 a server failed",
 )
 _AFTER_DASHES = "echodraft.words_after_dashes"
+_LONGEST_LINE = 600  # characters, of an error that quotes a server
 
 
 class Command(TyperCommand):
@@ -110,15 +113,21 @@ def ab(
     from echodraft.ab.summary import summarise, work_notes
     from echodraft.cli.ab_tables import print_summary
 
-    with common.exit_on(ValueError), common.exit_on(ServerError, common.ExitCode.SERVER_FAILED):
+    words = words or []
+    with common.exit_on(ValueError):
+        sets = [FlagSet.parse(text) for text in flags or ()]
+    with (
+        common.exit_on(ValueError),
+        common.exit_on(ServerError, common.ExitCode.SERVER_FAILED),
+        _hiding(_redactor(words, sets, url or [], api_key)),
+    ):
         _check_numbers(request_rate, token_cost, timeout)
-        words = words or []
         # A launch command may also follow a single file with no `--`.
         files = len(words) - min(
             context.meta.get(_AFTER_DASHES, len(words) * bool(flags)), len(words)
         )
         paths, command = [path, *map(Path, words[:files])], words[files:]
-        contenders = _contenders(command, flags or [], url or [])
+        contenders = _contenders(command, sets, url or [])
         reader = Reader(paths, max_record_mb, skip_bad, request_field, response_field)
         groups = read_groups(reader, max_tokens, repeats, limit)
         logs = Path(tempfile.mkdtemp(prefix="echodraft-ab-"))
@@ -136,8 +145,8 @@ def ab(
         shutil.rmtree(logs)  # after a failure they stay, for the user to read
 
     summary = summarise(groups, runs, token_cost)
-    bodies = [{"body": request.body} for group in groups for request in group.requests]
-    summary["log"] = reader.summary | {"sample": bodies[:sample]}
+    bodies = [request.body for group in groups for request in group.requests][:sample]
+    summary["log"] = reader.summary | {"sample": [{"body": shown_body(each)} for each in bodies]}
     summary["notes"] = reader.report.notes + work_notes(summary["total_work"])
     if as_json:
         common.print_json(summary)
@@ -156,18 +165,64 @@ def _check_numbers(request_rate: float | None, token_cost: float | None, timeout
         raise ValueError(f"--timeout must be a finite number, got {timeout}")
 
 
+def _redactor(
+    words: Sequence[str], sets: Sequence[FlagSet], urls: Sequence[str], api_key: str | None
+) -> Redactor:
+    redactor = Redactor([f"--api-key={api_key or ''}", *urls])
+    redactor.add_words(words)
+    redactor.add_inherited_environment()
+    for each in sets:
+        redactor.add_words(each.arguments)
+        redactor.add_settings(each.environment)
+    return redactor
+
+
+@contextmanager
+def _hiding(redactor: Redactor) -> Iterator[None]:
+    """Errors quote the servers' answers and logs, and a server logs its arguments."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(redactor.hide(str(error))) from None
+    except ServerError as error:
+        lines = str(error), *getattr(error, "__notes__", ())
+        # A line is cut last, since half of a secret would not be found.
+        cause, *notes = (redactor.hide(line)[:_LONGEST_LINE] for line in lines)
+        hidden = ServerError(cause)
+        hidden.__notes__ = notes
+        raise hidden from None
+
+
 def _contenders(
-    command: Sequence[str], flags: Sequence[str], urls: Sequence[str]
-) -> list[FlagSet | str]:
-    if len(flags) + len(urls) < 2:
+    command: Sequence[str], sets: Sequence[FlagSet], urls: Sequence[str]
+) -> list[FlagSet | RunningServer]:
+    if len(sets) + len(urls) < 2:
         raise ValueError("give two or more of --flags and --url")
-    if bool(command) != bool(flags):
+    if bool(command) != bool(sets):
         raise ValueError("--flags and a launch command, after --, go together")
-    for url in urls:
-        if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
-            raise ValueError(f"--url must start with http:// or https://, got {url!r}")
-    sets = [FlagSet.parse(text) for text in flags]
-    names = [*urls, *(each.name for each in sets)]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"{twice[0]!r} is given twice. Give equal sets of flags different labels")
-    return [*urls, *sets]
+    contenders: list[FlagSet | RunningServer] = [*map(_running_server, urls), *sets]
+    names = [each.name for each in contenders]
+    for each in contenders:
+        if contenders.count(each) > 1 or (names.count(each.name) > 1 and HIDDEN not in each.name):
+            raise ValueError(
+                f"{each.name!r} is given twice. Give equal sets of flags different labels"
+            )
+    # Those that differ only in what is hidden are told apart by their position.
+    return [
+        each._replace(name=f"{each.name} ({number})") if names.count(each.name) > 1 else each
+        for number, each in enumerate(contenders, 1)
+    ]
+
+
+def _running_server(url: str) -> RunningServer:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # A slash in a password ends the host early, and leaves the rest where it is not hidden.
+        is_whole = parts.port != 0 and url.count("@") == parts.netloc.count("@")
+        if parts.scheme in ("http", "https") and parts.hostname and is_whole:
+            return RunningServer(Redactor([url]).hide(url), url)
+    _, at, rest = url.rpartition("@")
+    raise ValueError(
+        "--url must start with http:// or https:// and a host, with any password percent-encoded, "
+        f"got {HIDDEN * bool(at) + at + rest!r}"
+    )
