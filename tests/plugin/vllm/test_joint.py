@@ -190,6 +190,7 @@ def worst_score(model, prompt, outputs, temperature, top_k):
         pytest.param({}, GRAPHS, id="standard"),
         pytest.param({"rejection_sample_method": "block"}, EAGER, id="block", marks=slow),
         pytest.param({}, EAGER | {"async_scheduling": False}, id="sync", marks=slow),
+        pytest.param({"draft_temperature_scale": 0.4}, EAGER, id="colder-head", marks=slow),
     ],
 )
 def test_samples_follow_the_model_when_the_head_draws_its_tokens(with_head, options, arguments):
@@ -251,8 +252,37 @@ def test_a_padded_dummy_step_may_differ_from_the_width_that_ranks_agreed_on(monk
     assert len(hidden_states) == 4
 
 
-def override(propose, agreed, **inputs):
-    return propose(**inputs | {"dp_sync_state": agreed})
+def test_an_idle_rank_runs_the_head_as_often_as_a_busy_one(with_head):
+    """Each pass of a MoE head is a collective, so ranks that differ would hang."""
+    with started(with_head, "eagle", JOINT, **EAGER) as engine:
+        speculator, passes = engine.runner.speculator, []
+        speculator.model.register_forward_hook(lambda *_: passes.append(1))
+        propose = speculator.propose
+        for skip_drafts, expected in (True, 1), (False, STEPS):
+            agreed = DPSyncState(
+                torch.tensor([4, 4]), None, None, eager=True, num_reqs=3, skip_drafts=skip_drafts
+            )
+            speculator.propose = partial(override, propose, agreed)
+            for work in (
+                partial(generate, engine, {"busy": PROMPTS["0"]}, 1),
+                partial(engine.runner._dummy_run, 4),
+            ):
+                passes.clear()
+                work()
+                assert len(passes) == expected
+
+
+def test_a_head_of_one_step_captures_no_graph_for_later_passes(with_head):
+    own = alone(with_head, "mtp")
+    with started(with_head, "mtp", JOINT, {"num_speculative_tokens": 1}, **GRAPHS) as engine:
+        speculator = engine.runner.speculator
+        assert speculator.prefill_cudagraph_manager.graphs
+        assert not speculator.decode_cudagraph_manager.graphs
+        assert run(engine).outputs == own.outputs
+
+
+def override(propose, agreed, *arguments, **inputs):
+    return propose(*arguments, **inputs | {"dp_sync_state": agreed})
 
 
 @pytest.mark.parametrize("row_mapping", [None, torch.tensor([1, 0])], ids=["whole", "sharded"])

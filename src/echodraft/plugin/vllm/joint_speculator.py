@@ -62,6 +62,8 @@ class JointSpeculator(EchodraftSpeculator):
         config = self.decode_cudagraph_manager.vllm_config = copy.copy(self.vllm_config)
         config.speculative_config = copy.copy(self.speculative_config)
         config.speculative_config.num_speculative_tokens = self.head_steps
+        if self.head_steps == 1:  # vLLM goes by the whole draft's length, and would capture them
+            self.decode_cudagraph_manager._capture_descs.clear()
 
     def capture(self) -> None:
         self.head.capture(self)
@@ -107,18 +109,19 @@ class JointSpeculator(EchodraftSpeculator):
             self._greedy if self._holds_seeds else temperature,
             seeds,
         )
+        # Each pass is a collective, so busy and idle data-parallel ranks must make the same number.
+        steps = 0 if dp_state is not None and dp_state.skip_drafts else self.head_steps
         tokens: torch.Tensor
         if options.get("dummy_run"):
             if dp_state is not None and hasattr(self.prefill_cudagraph_manager, "follows"):
-                # A dummy batch is made anew with its padding, so it may not have the agreed width.
+                # vLLM 0.35 makes a dummy batch anew with its padding, so its width may differ.
                 options["dp_sync_state"] = replace(dp_state, uniform_token_count=None)
-            tokens = self.head.propose(self, *inputs, **options)
+            tokens = self.head.propose(self, *inputs, num_speculative_tokens=steps, **options)
             return tokens
 
         orders = self._begin_step(batch, num_speculative_tokens)
-        steps = min(orders.head_steps, orders.limit)
-        if dp_state is not None:  # each pass is a collective, in which idle ranks take part too
-            steps = 0 if dp_state.skip_drafts else self.head_steps
+        if dp_state is None:
+            steps = min(orders.head_steps, orders.limit)
         self.skipped_head = steps < min(self.head_steps, orders.limit)
         with self._timing_head():
             tokens = self.head.propose(self, *inputs, num_speculative_tokens=steps, **options)
