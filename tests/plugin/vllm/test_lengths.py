@@ -2,10 +2,16 @@
 
 import dataclasses
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu.async_utils import AsyncKVChecksumOutput
+from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm_cpu_rig.clock import Prices
 
 from echodraft.drafting.config import DraftConfig
@@ -71,22 +77,27 @@ def test_a_copy_and_prose_in_one_batch_verify_different_lengths(model, plain_out
     assert {step["shared_out"] for step in ragged} == {bool(options)}
 
 
-def test_only_the_grammar_masks_of_verified_rows_are_sent(monkeypatch, model):
-    def constrained(engine):
-        for seed, pattern in enumerate(["(abc)+", "[a-z]+", "[a-z]+"]):
-            sampling = {"temperature": 2.0, "seed": seed, "ignore_eos": False}
-            grammar = StructuredOutputsParams(regex=pattern[:-1] + "{60}")
-            engine.add(
-                str(seed),
-                prompt_ids(6, seed),
-                60 if seed == 0 else 8,
-                structured_outputs=grammar,
-                **sampling,
-            )
-        return engine.finish()
+def constrained(engine):
+    for seed, pattern in enumerate(["(abc)+", "[a-z]+", "[a-z]+"]):
+        sampling = {"temperature": 2.0, "seed": seed, "ignore_eos": False}
+        grammar = StructuredOutputsParams(regex=pattern[:-1] + "{60}")
+        engine.add(
+            str(seed),
+            prompt_ids(6, seed),
+            60 if seed == 0 else 8,
+            structured_outputs=grammar,
+            **sampling,
+        )
+    return engine.finish()
 
+
+@pytest.fixture(scope="module")
+def constrained_outputs(model):
     with started(model, False, **EAGER) as engine:
-        expected = constrained(engine)
+        return constrained(engine)
+
+
+def test_only_the_grammar_masks_of_verified_rows_are_sent(monkeypatch, model, constrained_outputs):
     monkeypatch.setattr(reservation, "_MAX_MASKS", 16)
     with started(model, LAGGED, {"ECHODRAFT_TOKEN_COST": "0.2"}, **GRAPHS) as engine:
         worker, sent = engine.runner.structured_outputs_worker, []
@@ -94,10 +105,46 @@ def test_only_the_grammar_masks_of_verified_rows_are_sent(monkeypatch, model):
         worker.apply_grammar_bitmask = lambda *step: (
             sent.append((len(step[2]), len(step[3]))) or apply(*step)
         )
-        assert_same(constrained(engine), expected)
+        assert_same(constrained(engine), constrained_outputs)
     assert all(masks <= 16 for _, masks in sent[2:])
     assert (3, 3) in sent[2:]
     assert (1, 8) in sent
+
+
+def test_padding_for_a_larger_data_parallel_rank_gets_no_unmasked_draft(
+    monkeypatch, model, constrained_outputs
+):
+    dispatch = model_runner.dispatch_cg_and_sync_dp
+
+    def beside_a_larger_rank(manager, requests, rows, width, *args, **kwargs):
+        if engine.runner.adaptive_verification is None:
+            return dispatch(manager, requests, rows, width, *args, **kwargs)
+        graph, _ = dispatch(manager, requests, max(rows, 48), None, *args, **kwargs)
+        return graph, DPSyncState(torch.tensor([graph.num_tokens] * 2), None, 17, False, requests)
+
+    with started(model, LAGGED, {"ECHODRAFT_TOKEN_COST": "0.2"}, **GRAPHS) as engine:
+        monkeypatch.setattr(model_runner, "dispatch_cg_and_sync_dp", beside_a_larger_rank)
+        assert_same(constrained(engine), constrained_outputs)
+        steps = engine.take_steps()
+    assert any(s["shared_out"] and s["graph"] and s["rows"] > 2 * sum(s["tokens"]) for s in steps)
+
+
+def test_the_report_reaches_the_scheduler_beside_kv_checksums(monkeypatch, model, plain_outputs):
+    """The checksums themselves need a GPU. vLLM's wrapper of a step's output is the real one."""
+    copy, rows = SimpleNamespace(copy_event=torch.Event()), []
+    take = reports.take_from_worker
+
+    def note_rows(output):
+        report = take(output)
+        rows.append(report.counts.rows if report else 0)
+        return report
+
+    with started(model, **EAGER) as engine:
+        wrap = partial(AsyncKVChecksumOutput, kv_checksums=copy)
+        monkeypatch.setattr(engine.runner.kv_connector, "add_kv_checksums", wrap)
+        monkeypatch.setattr(reports, "take_from_worker", note_rows)
+        assert_same(copy_and_prose(engine), plain_outputs)
+    assert sum(rows) >= 220
 
 
 def all_at_once(engine, count):

@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 _NO_DRAFT = -1  # vLLM leaves the rows after this token unmasked
@@ -46,5 +47,9 @@ def apply_masks(
         for width in *to_compile, given:
             worker.mask_stride = width
             original(worker, logits, batch, request_ids, _first_rows(masks, given, width))
+            if width != given:
+                # The kernel reads its masks from a ring of host buffers, sized for one call a step.
+                # The calls that follow would overwrite them while the kernel is still queued.
+                torch.accelerator.synchronize()
     finally:
         worker.mask_stride = full_width

@@ -152,7 +152,9 @@ def sample_tokens(original: Callable[..., Any], runner: Any, *args: Any, **kwarg
     ours = _ours(runner)
     if ours is None or runner.speculator is None or output is None:
         return output
-    runner_output, lengths = output.model_runner_output, ours.trimmer.lengths
+    # With `enable_kv_checksum`, vLLM wraps the output in one that also waits for the checksums.
+    runner_output = getattr(output, "output", output).model_runner_output
+    lengths = ours.trimmer.lengths
     requests, gauges, width = runner_output.req_ids, Gauges(), None
     if lengths is not None:
         if lengths.running is not None:
