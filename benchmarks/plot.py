@@ -5,7 +5,7 @@ import io
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from benchmarks.tables.serving import CLIENTS, DEFAULTS, ENGINES, STOCK
+from benchmarks.tables.serving import CLIENTS, DEFAULTS, ENGINES, SHARING, STOCK
 
 # The background is transparent. Each colour has a contrast of 3.5 or more on white and near-black.
 INK, OURS, PEERS = "#737c87", "#2b7de9", ("#c96a10", "#b05fc9", "#1f9460")
@@ -21,7 +21,7 @@ STYLE = {
 TITLE = "Decode throughput over plain decoding: a model, not a measurement"
 NOTE = (
     "8B parameters on an H100, prefill left out. "
-    "Each stock method has its best draft length for each load."
+    "Each stock method has its best draft length, and shares all text."
 )
 
 
@@ -49,6 +49,7 @@ def _draw(axes, results, engine):
 
     ours = results["mixed"][DEFAULTS[engine]]
     line(ours, "echodraft", color=OURS, marker="o", linewidth=2.5, zorder=3)
+    line(results["mixed"][SHARING[engine]], "echodraft, sharing", color=OURS, linestyle=":")
     peers = reversed(STOCK[engine].items())
     for (name, label), colour, marker in zip(peers, PEERS, "sD^", strict=False):
         short = label.replace("`", "").removesuffix(" verification")

@@ -13,7 +13,16 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.results import add_save_option, command_of, resume, save
-from benchmarks.tables.serving import CLIENTS, DEFAULTS, ENGINES, FAST, WAIT, on_random_text, table
+from benchmarks.tables.serving import (
+    CLIENTS,
+    DEFAULTS,
+    ENGINES,
+    FAST,
+    SHARING,
+    WAIT,
+    on_random_text,
+    table,
+)
 from benchmarks.traces import parse_traces, trace_arguments
 from echodraft.logs.turns import Turn
 from echodraft.replay.serving.architecture import from_params
@@ -24,10 +33,12 @@ from echodraft.replay.serving.roofline import Roofline
 
 OURS = {
     DEFAULTS["vllm"]: {"engine": "vllm"},
+    SHARING["vllm"]: {"engine": "vllm", "share": True},
     "vLLM, host lengths": {"engine": "vllm", "lengths": "host"},
     "vLLM, one width": {"engine": "vllm", "lengths": "uniform"},
     "vLLM, fixed": {"engine": "vllm", "lengths": "fixed"},
     DEFAULTS["sglang"]: {"engine": "sglang"},
+    SHARING["sglang"]: {"engine": "sglang", "share": True},
     "SGLang, Triton, device lengths": {"engine": "sglang", "backend": "triton"},
     "SGLang, Triton, one width": {"engine": "sglang", "backend": "triton", "lengths": "uniform"},
     "SGLang, host, host lengths": {"engine": "sglang", "backend": "host"},

@@ -7,6 +7,7 @@ between epochs the engine gives up its memory and loads the same weights again.
 """
 
 import argparse
+import os
 import time
 
 import sglang
@@ -41,6 +42,8 @@ def release_memory(engine, tries=50):
 
 
 def main():
+    # All rollouts belong to one trainer, so each may be drafted from the others.
+    os.environ.setdefault("ECHODRAFT_SHARE", "1")
     load_plugins()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     ServerArgs.add_cli_args(parser)

@@ -7,6 +7,7 @@ the last epoch's text, and keeps it while the engine sleeps and takes new weight
 starts with the memory cleared.
 """
 
+import os
 from pathlib import Path
 
 from vllm import LLM, EngineArgs, SamplingParams
@@ -40,6 +41,8 @@ def train(llm, rollouts, sleeps):
 
 
 def main():
+    # All rollouts belong to one trainer, so each may be drafted from the others.
+    os.environ.setdefault("ECHODRAFT_SHARE", "1")
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(description=__doc__))
     parser.set_defaults(speculative_config={"method": "echodraft"})
     parser.add_argument("--prompt", action="append", help="in place of those in examples/requests")

@@ -5,6 +5,7 @@ from benchmarks.tables import markdown, span
 CLIENTS = "1", "8", "32", "64", "128", "256"
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 DEFAULTS = {"vllm": "vLLM, default: device lengths", "sglang": "SGLang, default"}
+SHARING = {engine: f"{name}, sharing" for engine, name in DEFAULTS.items()}
 # How much rests on the two times that are assumed.
 WAIT = "SGLang, host, host lengths, with a wait of 1.5 ms"
 FAST = "vLLM, default, if drafting took 100 microseconds at batch 32 and 200 at 256"
@@ -23,6 +24,7 @@ OURS = {
         "vLLM, host lengths": "echodraft, host lengths",
         DEFAULTS["vllm"]: "**echodraft, device lengths (default)**",
         FAST: "The same, if drafting took 100 microseconds up to batch 32 and 200 at 256",
+        SHARING["vllm"]: "The default with `ECHODRAFT_SHARE=1`",
     },
     "sglang": {
         "SGLang, host, fixed": "Host drafter, trees, fixed at 11",
@@ -32,6 +34,7 @@ OURS = {
         "SGLang, Triton, one width": "Triton drafter, one width",
         "SGLang, Triton, device lengths": "Triton drafter, device lengths",
         DEFAULTS["sglang"]: "**Both drafters, following the load (default on FA3)**",
+        SHARING["sglang"]: "The default with `ECHODRAFT_SHARE=1`",
     },
 }
 
@@ -50,8 +53,9 @@ def table(results, engine):
     for name, label in OURS[engine].items():
         bold = "**" * (name == DEFAULTS[engine])
         rows.append(row(label, ours.get(name, {}), bold + "{speedup:.2f}" + bold))
-    leads = {count: {"lead": lead} for count, lead in _leads(results, engine).items()}
-    rows.append(row("The default over the best of stock and plain", leads, "{lead:.3f}"))
+    for label, name in ("The default", DEFAULTS[engine]), ("With sharing,", SHARING[engine]):
+        leads = {count: {"lead": lead} for count, lead in _leads(results, engine, name).items()}
+        rows.append(row(f"{label} over the best of stock and plain", leads, "{lead:.3f}"))
     return markdown([f"{ENGINES[engine]}, clients", *CLIENTS], rows)
 
 
@@ -62,7 +66,11 @@ def speedup(results, engine, *clients):
 
 def lead(results, engine, *clients):
     """The default over the best of stock and plain, at these loads."""
-    return span([_leads(results, engine)[count] for count in clients], unit="x")
+    return span([_leads(results, engine, DEFAULTS[engine])[n] for n in clients], unit="x")
+
+
+def lead_with_sharing(results, engine, *clients):
+    return span([_leads(results, engine, SHARING[engine])[n] for n in clients], unit="x")
 
 
 def on_random_text(results, form=".3f"):
@@ -71,10 +79,10 @@ def on_random_text(results, form=".3f"):
     return span([cell["speedup"] for cell in cells], form, unit="x")
 
 
-def _leads(results, engine):
-    peers = [results.get("stock", {}).get(name, {}) for name in STOCK[engine]]
+def _leads(results, engine, name):
+    peers = [results.get("stock", {}).get(peer, {}) for peer in STOCK[engine]]
     return {
         count: ours["speedup"] / max(1, *(peer[count]["speedup"] for peer in peers))
-        for count, ours in results.get("mixed", {}).get(DEFAULTS[engine], {}).items()
+        for count, ours in results.get("mixed", {}).get(name, {}).items()
         if all(count in peer for peer in peers)
     }

@@ -82,6 +82,7 @@ class Flags:
         f"a number from 0 to {MAX_MEMORY_MB}",
     )
     memory_file: Path | None = _flag("ECHODRAFT_MEMORY_FILE", None, _path, _A_PATH)
+    share: bool = _switch("ECHODRAFT_SHARE", default=False)
     keep_memory: bool = _switch("ECHODRAFT_KEEP_MEMORY", default=False)
     live_flags: Path | None = _flag("ECHODRAFT_LIVE_FLAGS", None, _path, _A_PATH)
     kda_parallel_gates: bool = _switch("SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES", default=False)

@@ -15,6 +15,7 @@ from echodraft.ab.launch import FlagSet
 from echodraft.ab.summary import summarise, work_notes
 from echodraft.ab.work import Work, on_sglang, on_vllm, read_counters, sglang_request
 from echodraft.ab.workload import Group, Request, read_groups
+from echodraft.drafting.scopes import Throwaway, choose_scope
 from echodraft.logs.reader import Reader
 from tests.cli.conftest import TOY
 from tests.rigs.commands import ECHODRAFT, write_lines
@@ -36,6 +37,7 @@ def test_equal_servers(invoke, notes, requests):
     assert len(notes("processes")) == 4
     salts = [body["cache_salt"] for body in notes("requests") if body["prompt"] == "Count"]
     assert len(set(salts)) == len(salts) == 6
+    assert all(isinstance(choose_scope(salt, None, False, str), Throwaway) for salt in salts)
 
 
 def test_the_first_divergence_of_a_greedy_output(invoke, notes, requests):

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -92,7 +93,33 @@ def accepted(result):
     return report(result)["results"][0]["draft_tokens_accepted"]
 
 
-def test_requests_that_run_together_cannot_draft_from_each_others_future(run):
+def test_requests_with_no_salt_are_apart_unless_the_flag_is_set(run, monkeypatch):
+    twins = [ids([0], range(1, 100))] * 2
+    apart = report(run(twins, "--json"))
+    assert not apart["share"]
+    assert [each["draft_tokens_accepted"] for each in apart["results"]] == [0] * 4
+    assert re.search(r"Sharing would add \d\d% at token cost 0.02", " ".join(apart["notes"]))
+    assert accepted(run([twin | {"cache_salt": "a"} for twin in twins], "--json")) > 70
+
+    monkeypatch.setenv("ECHODRAFT_SHARE", "1")
+    shared = report(run(twins, "--json"))
+    assert shared["share"]
+    assert shared["results"][1] == shared["with_sharing"] == apart["with_sharing"]
+    assert shared["results"][1]["draft_tokens_accepted"] > 70
+    assert all(line.startswith("ECHODRAFT_SHARE=1 ") for line in shared["launch"].values())
+
+
+def test_the_serving_model_follows_the_flag_too(run, monkeypatch):
+    arguments = [ids([0], range(1, 200))] * 8, *H100, "--concurrency", "1", "--json"
+    [apart] = report(run(*arguments))["serving"]
+    monkeypatch.setenv("ECHODRAFT_SHARE", "1")
+    [shared] = report(run(*arguments))["serving"]
+    assert apart["speedup"]["echodraft"] < 1.05 < 2 < shared["speedup"]["echodraft"]
+    assert apart["speedup_with_sharing"] == shared["speedup"]["echodraft"]
+
+
+def test_requests_that_run_together_cannot_draft_from_each_others_future(run, monkeypatch):
+    monkeypatch.setenv("ECHODRAFT_SHARE", "1")
     twins = [ids([0], range(1, 100))] * 2
     assert accepted(run(twins, "--json")) > 70
     assert accepted(run(twins, "--json", "--concurrency", 2)) == 0

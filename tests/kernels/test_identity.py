@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.gpu_check.texts import hard_histories
 from echodraft.drafting.preload import Preload
+from echodraft.drafting.scopes import Throwaway
 from echodraft.kernels.drafter import model as m
 from examples.workloads import prompt
 from tests.rigs.twins import Twins
@@ -27,15 +28,15 @@ tokens = st.integers(0, 5) | st.sampled_from([-1, -7, VOCAB_SIZE - 1, VOCAB_SIZE
     memory_mb=st.sampled_from([0, 0.00005, 0.001, 0.25]),
     prompts=st.lists(st.lists(tokens, max_size=60), min_size=1, max_size=3),
     preloaded=st.none() | st.lists(tokens, max_size=60),
+    share=st.booleans(),
 )
-def test_any_calls(data, depth, memory_mb, prompts, preloaded):
+def test_any_calls(data, depth, memory_mb, prompts, preloaded, share):
     preload = preloaded and Preload.of([([], preloaded)], 60)
-    twins = Twins(
-        preload or None, max_draft_tokens=depth, memory_mb=memory_mb, vocab_size=VOCAB_SIZE
-    )
+    sizes = {"max_draft_tokens": depth, "memory_mb": memory_mb, "vocab_size": VOCAB_SIZE}
+    twins = Twins(preload or None, share=share, **sizes)
     ids = st.sampled_from(range(len(prompts)))
     for request_id, prompt_ids in enumerate(prompts):
-        twins.start(request_id, prompt_ids, data.draw(st.sampled_from(["", "a"])))
+        twins.start(request_id, prompt_ids, data.draw(st.sampled_from(["", "a", Throwaway("a")])))
     for _ in range(4):
         asked = data.draw(st.lists(ids, min_size=1, max_size=3))
         drafts = twins.propose(
@@ -86,13 +87,16 @@ def test_long_history(history):
     assert draft.tokens
 
 
-def test_a_batch_that_fights_over_a_small_memory():
+@pytest.mark.parametrize(
+    "scopes", [[""], ["", Throwaway("a"), Throwaway("b")]], ids=["one", "mixed"]
+)
+def test_a_batch_that_fights_over_a_small_memory(scopes):
     """Its commits take several chunks, and each takes the clock hands round more than once."""
     rng = random.Random(1)
-    twins = Twins(max_draft_tokens=2, memory_mb=0.002, token_cost=0.01)
+    twins = Twins(max_draft_tokens=2, memory_mb=0.002, token_cost=0.01, share=len(scopes) == 1)
     batch = range(m.FEATURE_DECAY_TOKENS // m.CHUNK_TOKENS + 2)
     for request_id in batch:
-        twins.start(request_id, [1, 2, 1, 3, 1])
+        twins.start(request_id, [1, 2, 1, 3, 1], scopes[request_id % len(scopes)])
     for _ in range(2):
         twins.propose(batch[:4])
         for request_id in batch:

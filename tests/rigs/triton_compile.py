@@ -16,8 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from echodraft import DraftConfig
 from echodraft.drafting.backend import DeviceBatch, HeadDrafts, TokenHistory, make_device_backend
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.preload import Preload
 
 TARGETS = {
@@ -77,7 +77,7 @@ def launch_as_a_server(preloaded=False, joint=False, **settings):
     preload = Preload.of([([], [1])], 1) if preloaded else None
     lengths = torch.zeros(64, dtype=torch.int32)
     history = TokenHistory(tokens, lengths)
-    backend = make_device_backend("triton", DraftConfig(**settings), history, preload, joint=joint)
+    backend = make_device_backend("triton", ServerConfig(**settings), history, preload, joint=joint)
     backend.capture()
     # Triton specializes on ones, multiples of 16 and wide integers, unless told not to.
     for size in (1, 3, 16, 40):

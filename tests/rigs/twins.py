@@ -5,6 +5,7 @@ import torch
 
 from echodraft import DraftConfig, Drafter
 from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.config import ServerConfig
 
 
 def assert_same_learning(host, device):
@@ -16,7 +17,7 @@ def assert_same_learning(host, device):
 
 class Twins:
     def __init__(self, preload=None, **settings):
-        config = DraftConfig(**{"memory_mb": 0.25, **settings})
+        config = ServerConfig(**{"memory_mb": 0.25, "share": True, **settings})
         self._drafters = [Drafter(config, name, _preload=preload) for name in ("host", "triton")]
         self._host, self._device = (drafter._backend for drafter in self._drafters)
 

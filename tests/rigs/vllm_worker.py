@@ -138,6 +138,7 @@ class Worker:
             lora_request=None,
             sampling_params=None,
             cache_salt=salt,
+            echodraft_owner=request_id,
         )
         self.speculator.add_request(self.states.req_id_to_index[request_id], data)
         self.states.apply_staged_writes()

@@ -17,6 +17,7 @@ import aiohttp
 from echodraft.ab.launch import ServerError
 from echodraft.ab.work import Work, on_sglang, on_vllm, read_counters, sglang_request
 from echodraft.ab.workload import Request
+from echodraft.drafting.scopes import UNSALTED
 
 
 class Load(NamedTuple):
@@ -159,11 +160,13 @@ class Client:
         return answer
 
     def _body(self, body: dict[str, Any], salt: str) -> dict[str, Any]:
+        own = body.get("cache_salt")
+        digest = hashlib.sha256(f"{salt} {own}".encode()).hexdigest()
         ours = {
             "model": body["model"] if body.get("model") in self._models else self._models[0],
             "stream": True,
             "stream_options": {"include_usage": True},
-            "cache_salt": hashlib.sha256(f"{salt} {body.get('cache_salt')}".encode()).hexdigest(),
+            "cache_salt": digest if own else UNSALTED + digest,
         }
         if self.engine != "sglang":
             return body | ours | {"return_token_ids": True}

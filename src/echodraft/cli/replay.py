@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Column, Table
 
-from echodraft import DraftConfig
 from echodraft.cli import common
 from echodraft.cli import replay_serving as serving
 from echodraft.cli.output_files import PLOT, check_output
-from echodraft.drafting.config import Shape
+from echodraft.drafting.config import ServerConfig, Shape
 from echodraft.drafting.memory_file import read_memory_file
 from echodraft.drafting.preload import Preload
 from echodraft.flags import read_flags
@@ -49,14 +48,14 @@ def replay(
         Shape | None,
         typer.Option(
             help="vLLM and Ascend verify chains; SGLang on a GPU, trees too.",
-            show_default=f"{DraftConfig.shape}, or the server's with --device",
+            show_default=f"{ServerConfig.shape}, or the server's with --device",
         ),
     ] = None,
     max_draft_tokens: Annotated[
         int | None,
         typer.Option(
             help="The most tokens in one draft, for every drafter.",
-            show_default=f"{DraftConfig.max_draft_tokens}, or the server's with --device",
+            show_default=f"{ServerConfig.max_draft_tokens}, or the server's with --device",
         ),
     ] = None,
     token_cost: Annotated[
@@ -98,7 +97,9 @@ def replay(
 
     with common.exit_on(ValueError):
         flags = read_flags()
-        config = DraftConfig(shape=shape or DraftConfig.shape, memory_mb=flags.memory_mb)
+        config = ServerConfig(
+            shape=shape or ServerConfig.shape, memory_mb=flags.memory_mb, share=flags.share
+        )
         if max_draft_tokens is not None:
             config = replace(config, max_draft_tokens=max_draft_tokens)
         clients, setup = serving.parse_clients(concurrency, device is not None), None
@@ -112,6 +113,7 @@ def replay(
                 max_draft_tokens=max_draft_tokens,
                 host_wait_ms=host_wait_ms,
                 memory_mb=flags.memory_mb,
+                share=flags.share,
             )
         elif {params, model_config, kv_bytes, cards, engine, lengths, backend, host_wait_ms} != {
             None
@@ -148,10 +150,11 @@ def replay(
         notes.insert(0, f"Tokenised as {log.source.name}. Name your model with --tokenizer.")
     if study.by_length[study.recommended_length] < _LITTLE_GAIN:
         notes.append("This traffic repeats too little for n-gram speculation to gain much.")
+    notes.append(_describe_sharing(study))
     if setup:
         notes += serving.notes(setup, loads, len(kept.conversations))
     model = tokenizer if tokenizer and not Path(tokenizer).is_file() else "MODEL"
-    launch = _launch_lines(model, memory, setup.roofline.cards if setup else 1)
+    launch = _launch_lines(model, memory, setup.roofline.cards if setup else 1, flags.share)
     if as_json:
         report = _as_json(study) | (serving.as_json(setup, loads) if setup else {})
         common.print_json(report | {"launch": launch, "log": log.summary, "notes": notes})
@@ -184,7 +187,7 @@ def _check_plot(path: Path, inputs: list[Path | None]) -> None:
     check_output(path, PLOT, inputs)
 
 
-def _read_memory(path: Path, config: DraftConfig, log: Log) -> Preload:
+def _read_memory(path: Path, config: ServerConfig, log: Log) -> Preload:
     if not config.memory_mb:
         raise ValueError("--memory needs a memory to load into: ECHODRAFT_MEMORY_MB is 0")
     file = read_memory_file(path)
@@ -193,9 +196,10 @@ def _read_memory(path: Path, config: DraftConfig, log: Log) -> Preload:
     return file.preload
 
 
-def _launch_lines(model: str, memory: Path | None, cards: int) -> dict[str, str]:
+def _launch_lines(model: str, memory: Path | None, cards: int, share: bool) -> dict[str, str]:
     """They name no draft length, which would override a default that suits the model's limits."""
     flags = f"ECHODRAFT_MEMORY_FILE={shlex.quote(str(memory))} " if memory else ""
+    flags += "ECHODRAFT_SHARE=1 " * share
     parallel = ["--tensor-parallel-size", str(cards)] if cards > 1 else []
     sglang = ["python", "-m", "sglang.launch_server", "--model-path", model, *parallel]
     vllm = ["vllm", "serve", model, *parallel]
@@ -222,6 +226,8 @@ def _figures(tally: Tally, token_cost: float) -> dict[str, float]:
 def _as_json(study: "Study") -> dict[str, Any]:
     return {
         "results": [_figures(tally, cost) for cost, tally in study.ours.items()],
+        "share": study.config.share,
+        "with_sharing": _figures(study.sharing, study.length_cost),
         "stock": {
             name: [_figures(tally, cost) for cost in study.ours]
             for name, tally in study.stock.items()
@@ -239,6 +245,18 @@ def _describe(study: "Study") -> str:
     )
 
 
+def _describe_sharing(study: "Study") -> str:
+    if study.config.share:
+        return "With ECHODRAFT_SHARE=1, requests with no cache_salt draft from each other's text."
+    cost = study.length_cost
+    gain = study.sharing.speedup(cost) / study.ours[cost].speedup(cost) - 1
+    return (
+        "echodraft keeps each request with no cache_salt apart, where SGLang's NGRAM and vLLM's "
+        f"suffix share all text. Sharing would add {gain:.0%} at token cost {cost:g}: give each "
+        "tenant a cache_salt, or set ECHODRAFT_SHARE=1 if clients may read each other's answers."
+    )
+
+
 def _print(study: "Study", with_speedups: bool) -> None:
     speedups = Table(
         "Modelled speed-up at load",
@@ -251,6 +269,8 @@ def _print(study: "Study", with_speedups: bool) -> None:
     headers = "Tokens\nper step", "Draft tokens\nverified", "Accepted", "Wasted"
     work = Table("Drafter", *(Column(header, justify="right") for header in headers))
     ours = {f"echodraft, {describe_load(cost)}": tally for cost, tally in study.ours.items()}
+    if not study.config.share:
+        ours[f"echodraft, sharing, {describe_load(study.length_cost)}"] = study.sharing
     for name, tally in (ours | study.stock).items():
         counts = f"{tally.verified:,}", f"{tally.accepted:,}"
         work.add_row(name, f"{tally.tokens_per_step:.2f}", *counts, f"{tally.wasted:.0%}")

@@ -135,6 +135,7 @@ def as_json(setup: Setup, loads: list["Comparison"]) -> dict[str, Any]:
         "shape": setup.config.shape,
         "backend": setup.backend,
         "max_draft_tokens": setup.config.max_draft_tokens,
+        "share": setup.config.share,
         "host_wait_ms": 1e3 * setup.host_wait,
     }
     return {"serving": [*map(_load_as_json, loads)], "assumed": assumed}
@@ -146,6 +147,7 @@ def _load_as_json(load: "Comparison") -> dict[str, Any]:
         "concurrency": load.clients,
         "running": load.running,
         "speedup": {name: each.speedup for name, each in load.results.items()},
+        "speedup_with_sharing": (load.sharing or load.results["echodraft"]).speedup,
         "tokens_per_second": {name: each.throughput for name, each in totals.items()},
         "tpot_ms": {name: 1e3 * each.tpot for name, each in totals.items()},
         "rows_per_step": {name: each.rows / each.steps for name, each in totals.items()},
@@ -169,7 +171,7 @@ def print_report(setup: Setup, loads: list["Comparison"]) -> None:
     for load in loads:
         rows = [("no speculation", 1.0, load.plain)] + [
             (f"{name}, {each.draft_tokens}{' adaptive' * each.adaptive}", each.speedup, each.totals)
-            for name, each in load.results.items()
+            for name, each in load.with_sharing.items()
         ]
         for label, speedup, totals in rows:
             table.add_row(

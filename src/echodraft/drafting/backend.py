@@ -46,7 +46,7 @@ class Learned(NamedTuple):
             raise ValueError(f"a memory of {len(self.memory)} sets does not fit one of {sets}")
 
 
-COUNTERS = ("tokens", "recent_steps", "recent_tokens", "recent_drafted")
+COUNTERS = ("tokens", "throwaway_tokens", "recent_steps", "recent_tokens", "recent_drafted")
 
 
 class HeadDrafts(NamedTuple):

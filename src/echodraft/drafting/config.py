@@ -54,6 +54,18 @@ class DraftConfig:
             object.__setattr__(self, name, value)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(DraftConfig):
+    """How a plugin's drafter drafts, or `replay`'s.
+
+    Attributes:
+        share: Whether the requests that have no salt share a scope. If not, a quarter of the memory
+            is set aside for their throw-away scopes.
+    """
+
+    share: bool = False
+
+
 def check_integer(name: str, value: object, low: int, high: int) -> int:
     """`value` as an `int`. Raises `ValueError` unless it is an integer from `low` to `high`."""
     number = as_scalar(value)

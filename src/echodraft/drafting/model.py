@@ -3,9 +3,11 @@
 import hashlib
 import math
 
-from echodraft.kernels.drafter.model import PROBABILITY_ONE, SPEEDUP_STEPS, WAYS
+from echodraft.drafting.config import DraftConfig, ServerConfig
+from echodraft.drafting.scopes import Throwaway
+from echodraft.kernels.drafter.model import PROBABILITY_ONE, SPEEDUP_STEPS, THROWAWAY_BIT, WAYS
 
-__all__ = ["PROBABILITY_ONE", "SPEEDUP_STEPS", "memory_sets", "scope_seed"]
+__all__ = ["PROBABILITY_ONE", "SPEEDUP_STEPS", "memory_sets", "scope_seed", "throwaway_sets"]
 
 
 def memory_sets(memory_mb: float) -> int:
@@ -13,7 +15,14 @@ def memory_sets(memory_mb: float) -> int:
     return math.ceil(memory_mb * (1 << 20) / (WAYS * 8 + 4))
 
 
+def throwaway_sets(config: DraftConfig) -> int:
+    """How many of the memory's sets are for throw-away scopes. They are its last."""
+    keeps_apart = isinstance(config, ServerConfig) and not config.share
+    return memory_sets(config.memory_mb) // 4 if keeps_apart else 0
+
+
 def scope_seed(scope: str) -> int:
     """The signed 64-bit seed of every hash of a scope's text."""
     digest = hashlib.blake2b(scope.encode(errors="surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+    seed = int.from_bytes(digest, "little", signed=True) & ~THROWAWAY_BIT
+    return seed | THROWAWAY_BIT if isinstance(scope, Throwaway) else seed

@@ -37,6 +37,7 @@ def shared_preload(
 def describe_memory(flags: Flags, preload: Preload | None) -> str:
     """For the start-up line."""
     size = f"{flags.memory_mb:g} MiB of memory"
-    if preload is None:
-        return size
-    return f"{size} with {preload.output_tokens:,} tokens from {flags.memory_file}"
+    if preload is not None:
+        size += f" with {preload.output_tokens:,} tokens from {flags.memory_file}"
+    unsalted = "share their text (ECHODRAFT_SHARE=1)" if flags.share else "are kept apart"
+    return f"{size}, requests with no cache_salt {unsalted}"

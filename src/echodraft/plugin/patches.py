@@ -60,7 +60,6 @@ DRAFT_COUNTS = Patch(
     "vllm/draft-counts",
     "vllm.v1.worker.gpu.spec_decode.speculator:BaseSpeculator.num_valid_draft_tokens",
 )
-CACHE_SALT = Patch("vllm/suffix-cache-salt", "vllm.v1.core.sched.output:NewRequestData.cache_salt")
 COUNTS_AFTER_STOPS = Patch(
     "vllm/accepted-past-stop",
     "vllm.v1.core.sched.scheduler",

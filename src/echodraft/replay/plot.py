@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from echodraft.replay.serving.compare import Comparison
+from echodraft.replay.serving.compare import SHARING, Comparison
 from echodraft.replay.simulate import describe_load
 from echodraft.replay.study import Study
 
@@ -40,11 +40,15 @@ def plot_serving(loads: Sequence[Comparison], title: str, path: Path) -> None:
     gains, rates, times = panels = figure.subplots(1, 3)
     loads = sorted(loads, key=lambda load: load.clients)
     clients = [load.clients for load in loads]
-    for name, colour, marker in zip(loads[0].results, _COLOURS, _MARKERS, strict=True):
-        results = [load.results[name] for load in loads]
+    lines = [(*line, "-") for line in zip(loads[0].results, _COLOURS, _MARKERS, strict=True)]
+    if loads[0].sharing:
+        lines.insert(1, (SHARING, _COLOURS[0], _MARKERS[0], ":"))
+    for name, colour, marker, dashes in lines:
+        results = [load.with_sharing[name] for load in loads]
         style: dict[str, Any] = {
             "color": colour,
             "marker": marker,
+            "linestyle": dashes,
             "zorder": 3 if colour == _COLOURS[0] else 2,
         }
         gains.plot(clients, [each.speedup for each in results], label=name, **style)
@@ -62,5 +66,5 @@ def plot_serving(loads: Sequence[Comparison], title: str, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     caveat = "A model, not a timing. Each stock method is at its best setting for each load."
     figure.suptitle(f"{title}\n{caveat}", parse_math=False, fontsize=10)
-    figure.legend(loc="outside lower center", ncols=len(_COLOURS) + 1, frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(lines) + 1, frameon=False)
     figure.savefig(path)

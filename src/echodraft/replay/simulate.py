@@ -1,11 +1,13 @@
 """Count the steps that greedy verification would take over recorded text."""
 
+import zlib
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from echodraft.drafting.draft import Draft
+from echodraft.drafting.scopes import Throwaway
 from echodraft.drafting.tokens import TokenIds
 from echodraft.logs.turns import Turn
 from echodraft.verify import DraftProvider
@@ -18,6 +20,13 @@ _MAX_WAITING = 128  # turns of one conversation, which bounds the memory that th
 
 def describe_load(token_cost: float) -> str:
     return f"{_LOADS[token_cost]} ({token_cost:g})" if token_cost in _LOADS else f"{token_cost:g}"
+
+
+def scope_in_a_server(turn: Turn, record: int, share: bool) -> str:
+    """A turn's own scope is its salt. The choices of a request have one record and one prompt."""
+    if turn.scope or share:
+        return turn.scope
+    return Throwaway(f"{record} {zlib.crc32(turn.prompt.tobytes())}")
 
 
 class ScopedProvider(DraftProvider, Protocol):
@@ -87,11 +96,12 @@ class Simulation:
     """A server that decodes up to `concurrency` requests in each step, in order of arrival.
 
     A conversation's turns wait for each other. Otherwise a later prompt would hand an answer to
-    the drafter before it was generated.
+    the drafter before it was generated. Without `share`, a request with no salt is a scope of its
+    own.
     """
 
-    def __init__(self, drafter: ScopedProvider, concurrency: int = 1) -> None:
-        self._drafter, self._concurrency = drafter, concurrency
+    def __init__(self, drafter: ScopedProvider, concurrency: int = 1, share: bool = True) -> None:
+        self._drafter, self._concurrency, self._share = drafter, concurrency, share
         self._running: dict[Hashable, _Running] = {}
         self._tally = Tally()
 
@@ -130,7 +140,8 @@ class Simulation:
     def _start(self, turn: Turn, later_turns: deque[Turn]) -> None:
         request_id = self._tally.requests
         self._tally.requests += 1
-        self._drafter.start(request_id, turn.prompt, turn.scope)
+        record = request_id if turn.record is None else turn.record
+        self._drafter.start(request_id, turn.prompt, scope_in_a_server(turn, record, self._share))
         self._running[request_id] = _Running(turn, later_turns)
         self._commit(request_id, 1)
 

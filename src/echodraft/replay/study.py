@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.drafter import Drafter
 from echodraft.drafting.preload import Preload
 from echodraft.logs.turns import Turn
@@ -22,11 +22,12 @@ _MIN_GAIN = 1.02
 
 @dataclass
 class Study:
-    config: DraftConfig
+    config: ServerConfig
     ours: dict[float, Tally]  # by token cost
     stock: dict[str, Tally]  # by method: its drafts are the same at any cost
     by_length: dict[int, float]  # the speed-up for each draft length, at `length_cost`
     length_cost: float
+    sharing: Tally  # ours with ECHODRAFT_SHARE=1, at `length_cost`
 
     @property
     def recommended_length(self) -> int:
@@ -42,7 +43,7 @@ class Study:
 
 def run_study(
     turns: Iterable[Turn],
-    config: DraftConfig,
+    config: ServerConfig,
     token_costs: Sequence[float],
     concurrency: int,
     preload: Preload | None,
@@ -53,9 +54,10 @@ def run_study(
         length: replace(by_cost[length_cost], max_draft_tokens=length)
         for length in sorted({*_LENGTHS, config.max_draft_tokens})
     }
+    sharing = replace(by_cost[length_cost], share=True)
     ours = {
-        each: Simulation(Drafter(each, _preload=preload), concurrency)
-        for each in {*by_cost.values(), *by_length.values()}
+        each: Simulation(Drafter(each, _preload=preload), concurrency, each.share)
+        for each in {*by_cost.values(), *by_length.values(), sharing}
     }
     stock = {
         name: Simulation(model(config.max_draft_tokens), concurrency)
@@ -73,4 +75,5 @@ def run_study(
         {name: simulation.drain() for name, simulation in stock.items()},
         {length: tallies[each].speedup(length_cost) for length, each in by_length.items()},
         length_cost,
+        tallies[sharing],
     )

@@ -7,6 +7,7 @@ from tests.rigs.sglang_scheduler import Engine, forked
 from tests.rigs.tiny_language import prompt_ids
 
 JOINT = {"ECHODRAFT_JOINT": "1", "ECHODRAFT_TOKEN_COST": "0.03", "ECHODRAFT_MEMORY_MB": "1"}
+JOINT["ECHODRAFT_SHARE"] = "1"  # so that traffic which is sent again is drafted
 ON_DEVICE = "device_lengths", "compiled_drafter", "fast_interpreter", "waits"
 OWN_WIDTH, TOKENS = STEPS + 1, 60
 PROMPTS = [prompt_ids(20 + 9 * seed, seed) for seed in range(3)]

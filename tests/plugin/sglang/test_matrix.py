@@ -65,7 +65,7 @@ def test_breadth_1_gives_true_chains_across_pages_without_overlap(plain):
 
 
 def test_without_trimming_every_step_has_the_full_width(plain):
-    env = {"ECHODRAFT_TRIM": "0", "ECHODRAFT_MEMORY_MB": "0"}
+    env = {"ECHODRAFT_TRIM": "0", "ECHODRAFT_MEMORY_MB": "0", "ECHODRAFT_SHARE": "1"}
     with ngram("--speculative-num-draft-tokens", 6, env=env) as server:
         assert_lossless(server, plain)
         assert "fixed verify width 6 (ECHODRAFT_TRIM=0)" in start_line(server)
@@ -144,7 +144,7 @@ def test_a_recurrent_model_survives_a_step_with_no_draft_after_accepted_ones(tmp
     options["features"] = ("recurrent",)
     with SGLang(*SHARED, "--disable-radix-cache", **options) as server:
         expected = server.generate(PROSE, TOKENS)["output_ids"]
-    options["env"]["ECHODRAFT_TOKEN_COST"] = "0.3"
+    options["env"] |= {"ECHODRAFT_TOKEN_COST": "0.3", "ECHODRAFT_SHARE": "1"}
     with ngram("--disable-radix-cache", **options) as server:
         # The memory learns the first half, so later runs draft that. A request's last token is
         # never drafted, and the short ones end with it just after a whole draft.
@@ -168,7 +168,7 @@ def test_a_recurrent_model_survives_a_step_with_no_draft_after_accepted_ones(tmp
 def test_a_lora_adapter_has_its_own_memory(plain, tmp_path):
     adapter = save_lora_adapter(tmp_path)
     arguments = "--lora-paths", f"blank={adapter}", "--lora-backend", "torch_native"
-    with ngram(*arguments, features=("unpinned",)) as server:
+    with ngram(*arguments, features=("unpinned",), env={"ECHODRAFT_SHARE": "1"}) as server:
         runs = [server.generate(PROSE, TOKENS, lora_path=name) for name in (None, "blank", "blank")]
     assert ids(runs) == [reference(plain)[1]] * 3
     base, first, second = (run["meta_info"]["spec_num_correct_drafts"] for run in runs)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugin.sglang.prompts import PROSE, drafted
+from tests.plugin.sglang.prompts import PROSE, drafted, start_line
 from tests.rigs.server import RefusalError
 
 SECRET = " zebra quartz ninety violin harbor maple"
@@ -18,26 +18,46 @@ def accepted(server, **fields):
 
 
 def test_the_memory_serves_later_requests_until_it_is_flushed(server):
-    cold = accepted(server)
-    assert accepted(server) > max(2 * cold, TOKENS / 2)
+    cold = accepted(server, cache_salt="alice")
+    assert accepted(server, cache_salt="alice") > max(2 * cold, TOKENS / 2)
     server.flush()
+    assert accepted(server, cache_salt="alice") < TOKENS / 3
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"rid": "chosen", "session_id": "chosen", "extra_key": "chosen"}],
+    ids=["nothing in common", "ids in common"],
+)
+def test_a_request_with_no_salt_is_not_drafted_from_a_strangers_answer(server, fields):
+    assert "requests with no cache_salt are kept apart" in start_line(server)
+    first, second = (server.generate(PROSE, TOKENS, **fields)["meta_info"] for _ in range(2))
+    assert second["spec_verify_ct"] == pytest.approx(first["spec_verify_ct"], abs=2)
+    assert second["spec_verify_ct"] > 2 / 3 * TOKENS
+
+
+def test_the_choices_of_one_request_draft_from_each_other(server):
+    """Four requests run at once, so the fifth choice begins when the others have ended."""
+    choices = server.generate(PROSE, TOKENS, {"n": 5})
+    first, *_, last = sorted(each["meta_info"]["spec_num_correct_drafts"] for each in choices)
+    assert first < TOKENS / 3 < TOKENS / 2 < last
     assert accepted(server) < TOKENS / 3
 
 
 @pytest.mark.parametrize("field", ["cache_salt", "extra_key"])
 def test_one_tenants_secret_is_never_drafted_for_another(server, encode, field):
-    secret = set(encode(SECRET))
+    secret, alice = set(encode(SECRET)), {"cache_salt": "alice", "extra_key": "alice"}
     for _ in range(2):
-        assert SECRET in server.generate(TELL, TOKENS, **{field: "alice"})["text"]
+        assert SECRET in server.generate(TELL, TOKENS, **alice)["text"]
 
     def drafts_for(**fields):
         with server.recording() as steps:
             server.generate(f"{ASK} is{SECRET[:6]}.{ASK}", 14, **fields)
         return set(drafted(steps)) & secret - set(encode(SECRET[:6]))
 
-    assert not drafts_for(**{field: "bob"})
+    assert not drafts_for(**alice | {field: "bob"})
     assert not drafts_for()
-    assert drafts_for(**{field: "alice"})
+    assert drafts_for(**alice)
 
 
 def add_corpus(server, corpus_id, *documents):

@@ -60,7 +60,7 @@ def update_by_each_route(model):
     }
 
     def drafts():
-        request = engine.request(encode(" one cat"), 12)
+        request = engine.request(encode(" one cat"), 12, cache_salt="trainer")
         engine.serve([request])
         return accepted(request), request.cached_tokens
 

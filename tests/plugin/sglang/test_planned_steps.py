@@ -107,9 +107,10 @@ def copy_and_prose(model, tokens):
 
     engine = Engine(model, speculative_algorithm="NGRAM", disable_overlap_schedule=False)
     for _ in range(2):
-        engine.serve([engine.request(babble(0), tokens)])
+        engine.serve([engine.request(babble(0), tokens, cache_salt="a")])
     Drafter.draft = note_lengths
-    return engine.serve([engine.request(babble(seed), tokens) for seed in (0, 1)]), lengths
+    requests = [engine.request(babble(seed), tokens, cache_salt="a") for seed in (0, 1)]
+    return engine.serve(requests), lengths
 
 
 def test_a_copy_and_prose_in_one_batch_verify_different_lengths(babbler):

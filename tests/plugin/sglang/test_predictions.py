@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from echodraft.drafting.prediction import MAX_PREDICTION_TOKENS
-from echodraft.plugin.sglang.histories import scope_of
 from echodraft.plugin.sglang.predictions import KEY
+from echodraft.plugin.sglang.scope import scope_of
 from tests.plugin.sglang.drafting import COMPILED, FLASH, on_rig, start
 from tests.rigs.server import RefusalError
 from tests.rigs.tiny_language import prompt_ids
@@ -148,7 +148,7 @@ def learn_with_and_without(model, text):
         memory = engine.worker._drafter._active.backend.export_memory()
         found.append((request.spec_verify_ct, memory.counters["tokens"]))
     backend = engine.worker._drafter._active.backend
-    backend.start("later", stray[:30], scope_of(request))
+    backend.start("later", stray[:30], scope_of(request, share=False))
     drafts = backend.propose(["later"], 0, 4).split()[0].tokens
     engine.serve([later := engine.request(PROMPTS[0] + stray, 1)])
     return found, later.cached_tokens, drafts

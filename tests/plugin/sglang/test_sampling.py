@@ -53,9 +53,9 @@ def test_requests_without_a_seed_differ(server):
 
 
 def test_a_seed_gives_plain_decodings_text_whatever_the_drafts_and_the_neighbours(server, plain):
-    alone = server.generate(PROSE, 24, SEEDED)
+    alone = server.generate(PROSE, 24, SEEDED, cache_salt="seeds")
     assert alone["output_ids"] == plain.generate(PROSE, 24, SEEDED)["output_ids"]
-    from_memory = server.generate(PROSE, 24, SEEDED)
+    from_memory = server.generate(PROSE, 24, SEEDED, cache_salt="seeds")
     assert from_memory["output_ids"] == alone["output_ids"] != reference(plain)[1][:24]
     assert from_memory["meta_info"]["spec_verify_ct"] < alone["meta_info"]["spec_verify_ct"]
     params = [

@@ -3,21 +3,17 @@
 import json
 import logging
 import pkgutil
-from array import array
 
 import pytest
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.speculative_hook import handle_speculative_decoding
-from sglang.srt.managers.req import Req
-from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs
 
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.sglang.arguments import resolve_arguments
 from echodraft.plugin.sglang.drafter_choice import DEVICE_LENGTHS, choose_drafter
-from echodraft.plugin.sglang.histories import scope_of
 from tests.rigs.server import model_path
 from tests.rigs.sglang_scheduler import forked
 
@@ -173,21 +169,3 @@ def test_ngrams_limits_are_lifted_and_not_announced(monkeypatch, caplog, fields,
     assert config.max_running_requests == requests
     assert ("reset to 48" in caplog.text) == (requests != fields.get("max_running_requests"))
     assert config.enable_mixed_chunk == (not env) == ("mixed chunked" not in caplog.text)
-
-
-def test_salt_key_and_adapter_each_set_the_scope(configure):
-    def request(**fields):
-        return Req("r", "", array("q", [1]), SamplingParams(), **fields)
-
-    callers = [
-        {},
-        {"cache_salt": "ab"},
-        {"extra_key": "ab"},
-        {"lora_id": "ab"},
-        {"extra_key": "a", "lora_id": "b"},  # SGLang joins these two
-        {"cache_salt": "a", "extra_key": "b"},
-    ]
-    assert len({scope_of(request(**fields)) for fields in callers}) == len(callers)
-    with_image = request(cache_salt="ab")
-    with_image.cache_salt = "rewritten for its images"
-    assert scope_of(with_image) == scope_of(request(cache_salt="ab"))

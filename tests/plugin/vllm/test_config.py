@@ -10,12 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 import vllm
-from vllm import ModelRegistry, SamplingParams, envs
+from vllm import ModelRegistry, envs
 from vllm.config import KVTransferConfig, ModelConfig
-from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, Gemma4Config
-from vllm.v1.core.sched.output import NewRequestData
-from vllm.v1.request import Request
 
 from echodraft.plugin import versions
 from echodraft.plugin.hooks import Hook, StartupError
@@ -23,7 +20,6 @@ from echodraft.plugin.vllm import draft_length, register, reports, request_hooks
 from echodraft.plugin.vllm.backend_table import CHOOSE_THEIR_BACKEND, OWN_MODEL_STATES
 from echodraft.plugin.vllm.draft_length import describe_capacity
 from echodraft.plugin.vllm.hooks import install_once
-from echodraft.plugin.vllm.scope import scope_of
 from echodraft.plugin.vllm.trimming import Trimming, choose_trimming, declines_adaptive_verification
 from tests.rigs import vllm_engine
 from tests.rigs.commands import hook_states
@@ -260,26 +256,6 @@ def test_the_default_length_fits_replayssm_on_gdn(monkeypatch):
         monkeypatch.setattr(ModelConfig, name, True)
     for sizes, length in ({}, 8), ({"linear_key_head_dim": 16}, 7):
         assert make_config(use_replayssm=True, hf_overrides=sizes).num_speculative_tokens == length
-
-
-def test_the_salt_and_the_adapter_set_the_scope_in_another_process():
-    make_config()
-
-    def scope(request_id="r", **fields):
-        request = Request(request_id, [1, 2], SamplingParams(max_tokens=1), None, **fields)
-        return scope_of(pickle.loads(pickle.dumps(NewRequestData.from_request(request, (), [1]))))
-
-    scopes = [
-        scope(),
-        scope(cache_salt="a"),
-        scope(cache_salt="b"),
-        scope(lora_request=LoRARequest("a", 1, "/one")),
-        scope(lora_request=LoRARequest("a", 1, "/two")),
-        scope(lora_request=LoRARequest("a", 1, "/one"), cache_salt="a"),
-        *(scope_of(SimpleNamespace(req_id=request_id)) for request_id in "ab"),
-    ]
-    assert len(set(scopes)) == len(scopes)
-    assert scope("another request", cache_salt="a") == scopes[1]
 
 
 def test_a_server_that_does_not_name_the_method_loads_none_of_it():

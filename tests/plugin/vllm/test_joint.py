@@ -22,6 +22,7 @@ from tests.rigs.vllm_traffic import LETTERS
 
 STEPS = 3
 JOINT = {"ECHODRAFT_JOINT": "1", "ECHODRAFT_TOKEN_COST": "0.05", "ECHODRAFT_MEMORY_MB": "1"}
+JOINT["ECHODRAFT_SHARE"] = "1"  # so that traffic which is sent again is drafted
 SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 96}
 PROMPTS = {str(seed): prompt_ids(12 + 9 * seed, seed) for seed in range(2)}
 NEW_TOKENS = 36

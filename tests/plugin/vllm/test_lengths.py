@@ -14,7 +14,8 @@ from vllm.v1.worker.gpu.async_utils import AsyncKVChecksumOutput
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm_cpu_rig.clock import Prices
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.scopes import Throwaway
 from echodraft.logs.turns import Turn
 from echodraft.plugin.vllm import reports, reservation
 from echodraft.plugin.vllm.sizing import default_server
@@ -185,11 +186,12 @@ def test_the_serving_model_counts_the_steps_and_rows_of_the_real_engine(
     default = default_server(Shape.DEVICE, clients, 2048)
     assert server == dataclasses.replace(default, piecewise_graphs=[])
 
-    config = DraftConfig(max_draft_tokens=16, vocab_size=len(VOCABULARY))
+    config = ServerConfig(max_draft_tokens=16, vocab_size=len(VOCABULARY))
     scheduler = Scheduler(overlap=True, ends_by_length=True, mixed_prefill=True)
     costs = token_cost or take_profile(server, lambda dummy: price(dummy.step))
     planned = Planned(server, costs, config, lag=1)
-    totals = serve(planned, [[turn] for turn in turns], clients, price, scheduler=scheduler)
+    apart = [[turn._replace(scope=Throwaway(number))] for number, turn in enumerate(turns)]
+    totals = serve(planned, apart, clients, price, scheduler=scheduler)
     assert totals.tokens > clients * totals.steps, "drafts were accepted"
     assert np.count_nonzero(rows) == pytest.approx(totals.steps, rel=0.05)
     assert sum(rows) == pytest.approx(totals.rows, rel=0.05)

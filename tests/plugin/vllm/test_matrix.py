@@ -78,7 +78,8 @@ def test_a_recurrent_model_steps_without_a_draft_after_accepted_ones(tmp_path):
     model = save_random_model(tmp_path, "granitemoehybrid", layer_types=layers, **mamba, **dense)
     with VLLM(model=model) as reference:
         [output] = reference.generate(PROSE, 24)
-    with VLLM(*speculate(), SYNC, model=model, env=FIXED_COST) as server:
+    env = FIXED_COST | {"ECHODRAFT_SHARE": "1"}
+    with VLLM(*speculate(), SYNC, model=model, env=env) as server:
         # The memory learns how the output begins, so the drafts stop where it goes on.
         for _ in range(2):
             assert server.generate(PROSE, 12) == [output[:12]]

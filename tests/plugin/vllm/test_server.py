@@ -124,7 +124,7 @@ def test_several_samples_of_one_prompt_are_not_the_argmax(server):
 
 
 def test_a_seed_gives_plain_decodings_text(server, plain):
-    sampling = {"seed": 7, "temperature": 0.9}
+    sampling = {"seed": 7, "temperature": 0.9, "cache_salt": "seeds"}
     expected = plain.generate(BROKEN_COPY, 12, **sampling)
     watch = Watch(server)
     for _ in range(2):

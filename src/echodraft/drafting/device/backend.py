@@ -180,6 +180,7 @@ class TritonBackend:
         for name in COUNTERS:
             state.counters[getattr(s, name.upper())] = learned.counters[name]
         state.counters[s.SWEEP_TO] = learned.counters["tokens"]
+        state.counters[s.THROWAWAY_TO] = learned.counters["throwaway_tokens"]
 
     def _step(
         self,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from echodraft.drafting.backend import DeviceDrafts
 from echodraft.drafting.config import DraftConfig
-from echodraft.drafting.model import memory_sets
+from echodraft.drafting.model import memory_sets, throwaway_sets
 from echodraft.drafting.prior import Prior, load_prior
 from echodraft.kernels.drafter import features as f
 from echodraft.kernels.drafter import head_model as h
@@ -60,6 +60,7 @@ def shared_state(
         "embeddings": torch.from_numpy(pack_prior(load_prior())).to(device),
         "constants": torch.tensor([*map(int, s.CONSTANTS)], dtype=torch.int32, device=device),
         "memory_sets": tl.constexpr(sets),
+        "throwaway_sets": tl.constexpr(throwaway_sets(config)),
         "vocab_size": tl.constexpr(config.vocab_size),
         "max_draft_tokens": tl.constexpr(config.max_draft_tokens),
         "snapshot_tokens": tl.constexpr(snapshot_tokens(config)),

@@ -16,7 +16,7 @@ from echodraft.drafting.host.commit import observe, start_request, update
 from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.host.grow import propose
 from echodraft.drafting.host.state import PADDING, TOKEN_BYTES, State, aligned_copy, aligned_zeros
-from echodraft.drafting.model import memory_sets, scope_seed
+from echodraft.drafting.model import memory_sets, scope_seed, throwaway_sets
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.prior import load_prior
 from echodraft.drafting.tokens import TokenIds, append_tokens
@@ -84,6 +84,7 @@ class HostBackend:
             candidates=aligned_zeros((1,), layout.CANDIDATES),
             nodes=np.zeros((depth + 1) * (f.MAX_CANDIDATES + 1), layout.NODE),
             path=np.zeros(m.WINDOW + depth, np.int32),
+            throwaway_sets=throwaway_sets(config),
             vocab_size=config.vocab_size,
             preloaded=preload is not None,
         )

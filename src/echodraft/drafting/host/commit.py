@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from echodraft.drafting.host.head_counts import count_outcomes, halve_counts
 from echodraft.drafting.host.jit import entry_point, helper
-from echodraft.drafting.host.memory import age, fill_keys, insert
+from echodraft.drafting.host.memory import age, fill_keys, insert, is_throwaway
 from echodraft.drafting.host.mixer import add_gradients, apply_gradients, decay, score
 from echodraft.drafting.host.simd import load_token
 from echodraft.drafting.host.state import TOKEN_BYTES, Record, State
@@ -61,26 +61,33 @@ def _learn(state: State, req_index: int) -> None:
 
 
 @helper
-def _insert_chunk(state: State, changes: NDArray[np.int64], updates: NDArray[np.void]) -> int:
-    """Insert each request's next CHUNK_TOKENS tokens. Returns how many there were in all."""
+def _insert_chunk(
+    state: State, changes: NDArray[np.int64], updates: NDArray[np.void]
+) -> tuple[int, int]:
+    """Insert each request's next CHUNK_TOKENS tokens.
+
+    Returns how many there were in all, and how many of those were in throw-away scopes.
+    """
     keys = state.candidates[0].keys
-    tokens = count = 0
+    tokens = throwaway = count = 0
     for req_index in changes[:, 0]:
         request = state.requests[req_index]
         first = request.inserted
         request.inserted = min(first + m.CHUNK_TOKENS, request.length)
         tokens += request.inserted - first
+        throwaway += (request.inserted - first) * is_throwaway(state, request.scope)
         for position in range(first, request.inserted):
             address = request.address + position * TOKEN_BYTES
             token = load_token(address)
             if len(state.memory) and 0 <= token < state.vocab_size:
                 fill_keys(state, request.scope, address, keys)
                 for order in range(m.NUM_ORDERS):
+                    updates[count].scope = request.scope
                     updates[count].key = keys[order]
                     updates[count].value = token
                     count += 1
     insert(state, updates, count)
-    return tokens
+    return tokens, throwaway
 
 
 @entry_point
@@ -114,9 +121,12 @@ def update(state: State, changes: NDArray[np.int64], updates: NDArray[np.void]) 
         counters.recent_drafted >>= 1
 
     while True:
-        tokens = _insert_chunk(state, changes, updates)
+        tokens, throwaway = _insert_chunk(state, changes, updates)
         if tokens == 0:
             break
-        age(state, counters.tokens, counters.tokens + tokens)
+        lasting = counters.tokens - counters.throwaway_tokens
+        age(state, False, lasting, lasting + tokens - throwaway)
+        age(state, True, counters.throwaway_tokens, counters.throwaway_tokens + throwaway)
         decay(state, counters.tokens, counters.tokens + tokens)
         counters.tokens += tokens
+        counters.throwaway_tokens += throwaway

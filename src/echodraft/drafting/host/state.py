@@ -47,6 +47,7 @@ REQUEST = np.dtype(
 COUNTERS = np.dtype(
     [
         ("tokens", np.int64),  # committed so far
+        ("throwaway_tokens", np.int64),  # those of them in the throw-away part of the memory
         ("recent_steps", np.int64),
         ("recent_tokens", np.int64),
         ("recent_drafted", np.int64),
@@ -90,7 +91,9 @@ NODE = np.dtype(
 )
 
 # A pending change to one entry of the memory.
-UPDATE = np.dtype([("key", np.int64), ("entry", np.int64), ("value", np.int64)])
+UPDATE = np.dtype(
+    [("scope", np.int64), ("key", np.int64), ("entry", np.int64), ("value", np.int64)]
+)
 
 
 class State(NamedTuple):
@@ -109,6 +112,7 @@ class State(NamedTuple):
     candidates: NDArray[np.void]  # [1] of CANDIDATES
     nodes: NDArray[np.void]  # [(K + 1) * (MAX_CANDIDATES + 1)] of NODE
     path: NDArray[np.int32]  # [WINDOW + K]: the last tokens, then a path through the draft
+    throwaway_sets: int  # the last of the memory's sets
     vocab_size: int
     preloaded: bool
 

@@ -106,12 +106,12 @@ def _copy_votes(state: State, req_index: int, depth: int, matches: int) -> None:
 
 
 @helper
-def _look_up(state: State, key: int) -> tuple[int, int]:
+def _look_up(state: State, scope: int, key: int) -> tuple[int, int]:
     """A mask of the ways that hold a context's successors, and their total count.
 
     The total is in half counts, so that a successor aged down to zero keeps a share.
     """
-    set_index, fingerprint = set_of(state, key), fingerprint_of(key)
+    set_index, fingerprint = set_of(state, scope, key), fingerprint_of(key)
     ways = total = 0
     for way in range(m.WAYS):
         stored = state.memory[set_index, way]
@@ -119,7 +119,7 @@ def _look_up(state: State, key: int) -> tuple[int, int]:
         ways |= hit << way
         total += hit * max(2 * (stored >> m.COUNT_SHIFT), 1)
     if bit_count(ways) >= m.WAYS - 2:
-        total += 2 * overflow_total(state, key)
+        total += 2 * overflow_total(state, scope, key)
     return ways, total
 
 
@@ -129,8 +129,9 @@ def _add_preloaded(state: State, key: int, ways: int, total: int) -> tuple[int, 
 
     One that the scope knows adds its count. A new one joins if its way is free.
     """
-    successors, set_index, own = state.candidates[0].successors, set_of(state, key), ways
-    found, found_total = _look_up(state, key)
+    successors, own = state.candidates[0].successors, ways
+    set_index = set_of(state, m.PRELOAD_SEED, key)
+    found, found_total = _look_up(state, m.PRELOAD_SEED, key)
     total += found_total
     while found:
         way = lowest_bit(found)
@@ -150,12 +151,12 @@ def _add_preloaded(state: State, key: int, ways: int, total: int) -> tuple[int, 
 
 
 @helper
-def _memory_votes(state: State, order: int) -> None:
+def _memory_votes(state: State, scope: int, order: int) -> None:
     candidates = state.candidates[0]
     ways = total = 0
     if len(state.memory):
-        ways, total = _look_up(state, candidates.keys[order])
-        set_index = set_of(state, candidates.keys[order])
+        ways, total = _look_up(state, scope, candidates.keys[order])
+        set_index = set_of(state, scope, candidates.keys[order])
         for way in range(m.WAYS):
             candidates.successors[way] = state.memory[set_index, way]
         if state.preloaded:
@@ -201,7 +202,7 @@ def gather_votes(state: State, req_index: int, depth: int, matches: int, end: in
     _copy_votes(state, req_index, depth, matches)
     from_history = candidates.num_candidates
     for order in range(m.NUM_ORDERS):
-        _memory_votes(state, order)
+        _memory_votes(state, request.scope, order)
 
     previous = load_token(end - TOKEN_BYTES)
     candidates.position_weight = _token_weight(request.scope, 0, previous)

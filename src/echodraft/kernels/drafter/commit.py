@@ -57,11 +57,16 @@ def learn_kernel(state, snapshots):
 
 @triton.jit
 def _probe(state, row, req_index, request, tokens, first, end):
+    scope = tl.load(request + s.SCOPE)
     if state.memory_sets > 0:
-        probe_entries(state, row, tl.load(request + s.SCOPE), tokens, first, end)
+        probe_entries(state, row, scope, tokens, first, end)
     seen = seen_table(state, req_index, s.SEEN_BY_LEARNING)
     update_seen(seen, tokens, first, end, m.CHUNK_TOKENS)
-    tl.atomic_add(state.counters + s.TOKENS, (end - first).to(tl.int64), sem="relaxed")
+    count = (end - first).to(tl.int64)
+    tl.atomic_add(state.counters + s.TOKENS, count, sem="relaxed")
+    if state.throwaway_sets > 0:
+        throwaway = scope & m.THROWAWAY_BIT != 0
+        tl.atomic_add(state.counters + s.THROWAWAY_TOKENS, count, mask=throwaway, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["chunk_index"])
@@ -95,12 +100,16 @@ def insert_kernel(state, chunk_index):
     if row == 0:
         before = tl.load(state.counters + s.SWEEP_TO)
         after = tl.load(state.counters + s.TOKENS)
+        throwaway_before = tl.load(state.counters + s.THROWAWAY_TO)
+        throwaway_after = tl.load(state.counters + s.THROWAWAY_TOKENS)
         steps = tl.load(state.counters + s.RECENT_STEPS)
         tokens = tl.load(state.counters + s.RECENT_TOKENS)
         drafted = tl.load(state.counters + s.RECENT_DRAFTED)
         tl.debug_barrier()
         tl.store(state.counters + s.SWEEP_FROM, before)
         tl.store(state.counters + s.SWEEP_TO, after)
+        tl.store(state.counters + s.THROWAWAY_FROM, throwaway_before)
+        tl.store(state.counters + s.THROWAWAY_TO, throwaway_after)
         if (chunk_index == 0) & (after > before) & (steps >= 2 * m.SPEEDUP_STEPS):
             tl.store(state.counters + s.RECENT_STEPS, steps >> 1)
             tl.store(state.counters + s.RECENT_TOKENS, tokens >> 1)
@@ -112,6 +121,11 @@ def decay_kernel(state):
     """Age the memory and decay the weights by a chunk's tokens, on any number of programs."""
     before = tl.load(state.counters + s.SWEEP_FROM)
     after = tl.load(state.counters + s.SWEEP_TO)
-    if state.memory_sets > 0:
-        age(state, before, after)
+    throwaway_before = tl.load(state.counters + s.THROWAWAY_FROM)
+    throwaway_after = tl.load(state.counters + s.THROWAWAY_TO)
+    lasting: tl.constexpr = state.memory_sets - state.throwaway_sets
+    if lasting > 0:
+        age(state, 0, lasting, before - throwaway_before, after - throwaway_after)
+    if state.throwaway_sets > 0:
+        age(state, lasting, state.throwaway_sets, throwaway_before, throwaway_after)
     decay(state, before, after)

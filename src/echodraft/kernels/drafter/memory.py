@@ -40,8 +40,14 @@ def context_keys(scope, context, order):
 
 
 @triton.jit
-def set_of(state, key):
-    return (key & 0x7FFFFFFF) * state.memory_sets >> 31
+def set_of(state, scope, key):
+    lasting: tl.constexpr = state.memory_sets - state.throwaway_sets
+    first, sets = 0, lasting
+    if state.throwaway_sets > 0:
+        throwaway = scope & m.THROWAWAY_BIT != 0
+        first = tl.where(throwaway, lasting, 0)
+        sets = tl.where(throwaway, state.throwaway_sets, lasting)
+    return first + ((key & 0x7FFFFFFF) * sets >> 31)
 
 
 @triton.jit
@@ -50,9 +56,9 @@ def fingerprint_of(key):
 
 
 @triton.jit
-def overflow_index(state, key, token):
+def overflow_index(state, scope, key, token):
     """Where a successor that found its set full is counted. Token -1 stands for them all."""
-    return set_of(state, mix(key, token + 2))
+    return set_of(state, scope, mix(key, token + 2))
 
 
 @triton.jit
@@ -65,7 +71,7 @@ def probe_entries(state, row, scope, tokens, first, end):
     valid = (token >= 0) & (token < state.vocab_size) & (order < m.NUM_ORDERS)
     key = context_keys(scope, load_context(tokens, tl.where(valid, position, 0)), order)
     identity = fingerprint_of(key) << m.TOKEN_BITS | token
-    ways = set_of(state, key) * m.WAYS
+    ways = set_of(state, scope, key) * m.WAYS
     start = (mix(key, token) >> 40).to(tl.int32)
 
     step = tl.arange(0, m.WAYS)[None, :]
@@ -80,10 +86,10 @@ def probe_entries(state, row, scope, tokens, first, end):
     raised = tl.minimum(tl.max(tl.where(hit, count, 0), 1) + 1, m.MAX_COUNT)
     overflowed = valid & (best >= 2 * m.WAYS)
 
-    counter = overflow_index(state, key, token)
+    counter = overflow_index(state, scope, key, token)
     tl.atomic_add(state.overflow + counter, 1, mask=overflowed, sem="relaxed")
     tl.atomic_add(
-        state.overflow + overflow_index(state, key, -1), 1, mask=overflowed, sem="relaxed"
+        state.overflow + overflow_index(state, scope, key, -1), 1, mask=overflowed, sem="relaxed"
     )
     update = state.updates + row * 3 * s.UPDATE_FIELD + entry
     tl.store(update, tl.where(valid, ways + ((start + best_step) & m.WAYS - 1), -1))
@@ -116,16 +122,18 @@ def sweep_span(size, period, before, after):
 
 
 @triton.jit
-def age(state, before, after):
-    """Halve the counts in this program's share of the sets that the clock hand passes."""
+def age(state, part: tl.constexpr, sets: tl.constexpr, before, after):
+    """Halve the counts in this program's share of the sets that a part's clock hand passes.
+
+    The part is the `sets` sets from the index `part` on.
+    """
     block: tl.constexpr = 128
-    sets: tl.constexpr = state.memory_sets
     first, count = sweep_span(sets, min(m.HALF_LIFE, sets // 2 + 1), before, after)
     done = tl.program_id(0).to(tl.int64) * block
     while done < tl.minimum(count, sets):
         offset = done + tl.arange(0, block)
         passed = offset < tl.minimum(count, sets)
-        set_index = (first + offset) % sets
+        set_index = part + (first + offset) % sets
         halvings = tl.minimum((count - offset + sets - 1) // sets, 31)
         entries = state.memory + set_index[:, None] * m.WAYS + tl.arange(0, m.WAYS)[None, :]
         stored = tl.load(entries, mask=passed[:, None], other=0)

@@ -37,6 +37,7 @@ MAX_COUNT = (1 << 15) - 1
 HALF_LIFE = 1 << 16  # tokens after which every count has been halved
 CHUNK_TOKENS = 32  # tokens of one request that enter the memory together
 PRELOAD_SEED = 0x2545F4914F6CDD1D  # the hash seed of the preloaded text, which all scopes read
+THROWAWAY_BIT = 1 << 1  # is set in the hash seed of a throw-away scope, and in no other
 HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
 
 # Mixing. Logits and online weights are Q16, probabilities Q15, the prior network Q8.

@@ -41,7 +41,9 @@ MATCH_FIELDS = 3 * m.NUM_MATCHES
 
 # The counters. SWEEP_FROM and SWEEP_TO are TOKENS before and after the last chunk, for ageing.
 TOKENS, SWEEP_FROM, SWEEP_TO, RECENT_STEPS, RECENT_TOKENS, RECENT_DRAFTED = range(6)
-NUM_COUNTERS = 6
+# The same three, for those tokens that are in the throw-away part of the memory.
+THROWAWAY_TOKENS, THROWAWAY_FROM, THROWAWAY_TO = range(6, 9)
+NUM_COUNTERS = 9
 
 # The fields of an online weight.
 WEIGHT, GRADIENT, SQUARES = range(3)
@@ -134,6 +136,7 @@ class State(NamedTuple):
     matches_ahead: torch.Tensor  # [rows, MATCH_FIELDS] of int32
     # These are `tl.constexpr`.
     memory_sets: Any
+    throwaway_sets: Any  # the last of those sets
     vocab_size: Any
     max_draft_tokens: Any
     snapshot_tokens: Any  # the new tokens that a snapshot holds: whole chunks, and more than K

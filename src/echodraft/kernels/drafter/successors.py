@@ -16,13 +16,14 @@ def sum_ways(values):
 
 
 @triton.jit
-def _look_up(state, key):
+def _look_up(state, scope, context):
     """Each order's ways: which hold a successor, its token and count, and the order's total."""
     entry = tl.arange(0, s.ORDER_TILE * m.WAYS)
     order = entry // m.WAYS
-    stored = tl.load(state.memory + set_of(state, key) * m.WAYS + entry % m.WAYS)
+    key = context_keys(scope, context, order)
+    stored = tl.load(state.memory + set_of(state, scope, key) * m.WAYS + entry % m.WAYS)
     # Only a crowded set needs it, but to find that out first would take another round of loads.
-    overflow = tl.load(state.overflow + overflow_index(state, key, -1))
+    overflow = tl.load(state.overflow + overflow_index(state, scope, key, -1))
     hit = (order < m.NUM_ORDERS) & (
         stored >> m.TOKEN_BITS & m.FINGERPRINT_MASK == fingerprint_of(key)
     )
@@ -34,9 +35,10 @@ def _look_up(state, key):
 
 
 @triton.jit
-def _add_preloaded(state, key, hit, token, counts, total):
+def _add_preloaded(state, context, hit, token, counts, total):
     """A successor that the scope knows adds its count. A new one joins if its way is free."""
-    found, found_token, found_counts, found_total = _look_up(state, key)
+    scope = tl.full((), m.PRELOAD_SEED, tl.int64)
+    found, found_token, found_counts, found_total = _look_up(state, scope, context)
     tile: tl.constexpr = (s.ORDER_TILE, m.WAYS)
     own = tl.reshape(tl.where(hit, token, -1), tile)
     same = own[:, :, None] == tl.reshape(tl.where(found, found_token, -2), tile)[:, None, :]
@@ -57,13 +59,11 @@ def find_successors(state, scope, context):
 
     Each is [ORDER_TILE * WAYS].
     """
-    order = tl.arange(0, s.ORDER_TILE * m.WAYS) // m.WAYS
     if state.memory_sets == 0:
-        token = tl.zeros_like(order)
+        token = tl.zeros((s.ORDER_TILE * m.WAYS,), tl.int32)
         hit, counts, total = token != 0, token, token
     else:
-        hit, token, counts, total = _look_up(state, context_keys(scope, context, order))
+        hit, token, counts, total = _look_up(state, scope, context)
         if state.preloaded:
-            key = context_keys(tl.full((), m.PRELOAD_SEED, tl.int64), context, order)
-            hit, token, counts, total = _add_preloaded(state, key, hit, token, counts, total)
+            hit, token, counts, total = _add_preloaded(state, context, hit, token, counts, total)
     return hit, token, counts, total

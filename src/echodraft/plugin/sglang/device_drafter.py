@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.sglang.device_histories import DeviceHistories
 from echodraft.plugin.sglang.relay import last_accepted, req_indices_of, upload
@@ -28,7 +28,7 @@ class DeviceDrafter:
     lagged = True
 
     def __init__(
-        self, config: DraftConfig, preload: Preload | None, model_runner: Any, timer: StepTimer
+        self, config: ServerConfig, preload: Preload | None, model_runner: Any, timer: StepTimer
     ) -> None:
         self._histories = DeviceHistories(config, preload, model_runner)
         self._table, self.backend = self._histories.table, self._histories.backend

@@ -10,14 +10,15 @@ from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.runtime_context import get_parallel
 
 from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, HeadDrafts, make_device_backend
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.device.request_table import RequestTable
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import as_int32
 from echodraft.plugin.ranks import take_from_first_rank
-from echodraft.plugin.sglang.histories import output_taught, prompt_of, scope_of
+from echodraft.plugin.sglang.histories import output_taught, prompt_of
 from echodraft.plugin.sglang.predictions import room_for_predictions
 from echodraft.plugin.sglang.relay import req_indices_of, staged, upload
+from echodraft.plugin.sglang.scope import scope_of
 
 
 class Accepted(NamedTuple):
@@ -34,7 +35,7 @@ class DeviceHistories:
     """
 
     def __init__(
-        self, config: DraftConfig, preload: Preload | None, model_runner: Any, joint: bool = False
+        self, config: ServerConfig, preload: Preload | None, model_runner: Any, joint: bool = False
     ) -> None:
         slots = model_runner.req_to_token_pool.req_to_token
         rows, room = len(slots), room_for_predictions(model_runner.model_config.context_len)
@@ -71,7 +72,7 @@ class DeviceHistories:
             ids = np.concatenate((prompt, as_int32(req.output_ids)))
             known = len(prompt) + output_taught(req, resumed)
             history.tokens[req_index, : len(ids)].copy_(staged(ids, self._device), True)
-            self.backend.start(req_index, ids[:known], scope_of(req))
+            self.backend.start(req_index, ids[:known], scope_of(req, self._config.share))
             self._owners[req_index] = weakref.ref(req), req.retraction_count
             self._added[req_index] = len(prompt) - len(req.origin_input_ids_unpadded)
             lags = req.inflight_steps > 1  # this launch is counted

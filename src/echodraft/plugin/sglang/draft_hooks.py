@@ -37,6 +37,13 @@ FRONT_END_HOOKS = (
 # Applied there, if we draft.
 PREDICTION_HOOKS = (
     Hook(
+        target="sglang.srt.sampling.sampling_params.SamplingParams.for_sample",
+        replacement=f"{_OURS}.scope:mark_choices",
+        reason="the scheduler is not told which requests are the choices of one",
+        flag="ECHODRAFT_DRAFTER",
+        retired_by="the parent's id as a field of a tokenized request",
+    ),
+    Hook(
         target="sglang.srt.entrypoints.openai.serving_chat.OpenAIServingChat.handle_request",
         replacement=f"{_OURS}.predictions:take_from_chat",
         reason="the chat route drops a request's prediction",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.preload import Preload
 from echodraft.flags import read_flags
 from echodraft.plugin.sglang.corpora import ExternalCorpora
@@ -29,7 +29,7 @@ logger = logging.getLogger("echodraft")
 
 
 def make_drafter(
-    config: DraftConfig, preload: Preload | None, corpora: ExternalCorpora, model_runner: Any
+    config: ServerConfig, preload: Preload | None, corpora: ExternalCorpora, model_runner: Any
 ) -> "Drafter":
     choice = choose_after_loading(model_runner, read_flags())
     return Drafter(choice, config, preload, corpora, model_runner)
@@ -53,7 +53,7 @@ class Drafter:
     def __init__(
         self,
         choice: Choice,
-        config: DraftConfig,
+        config: ServerConfig,
         preload: Preload | None,
         corpora: ExternalCorpora,
         model_runner: Any,

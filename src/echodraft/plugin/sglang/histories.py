@@ -1,6 +1,5 @@
 """Keep the host drafter's copy of each running request in step with the scheduler's."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +11,7 @@ from echodraft.drafting.backend import TokenBackend
 from echodraft.drafting.prediction import with_prediction
 from echodraft.drafting.tokens import as_int32
 from echodraft.plugin.sglang.predictions import prediction_of
-
-
-def scope_of(req: Any) -> str:
-    """Requests that may not share a prefix cache may not share drafts either."""
-    # `cache_salt` itself is rewritten for multimodal requests.
-    return json.dumps([req._user_cache_salt, req.extra_key, req.lora_id])
+from echodraft.plugin.sglang.scope import scope_of
 
 
 def prompt_of(req: Any, context_len: int) -> NDArray[np.int32]:
@@ -68,8 +62,8 @@ class Histories:
     waits for the device.
     """
 
-    def __init__(self, drafter: TokenBackend) -> None:
-        self._drafter = drafter
+    def __init__(self, drafter: TokenBackend, share: bool) -> None:
+        self._drafter, self._share = drafter, share
         self._histories: dict[str, _History] = {}
 
     def join(self, batch: Any, resumed: bool = False) -> list[int]:
@@ -82,7 +76,7 @@ class Histories:
                 known = output_taught(req, resumed)
                 own = prompt_of(req, batch.model_config.context_len)
                 prompt = np.concatenate((own, as_int32(req.output_ids[:known])))
-                self._drafter.start(req.rid, prompt, scope_of(req))
+                self._drafter.start(req.rid, prompt, scope_of(req, self._share))
                 self._histories[req.rid] = _History(req, req.retraction_count, known)
                 started.append(row)
         if len(self._histories) > len(batch.reqs):

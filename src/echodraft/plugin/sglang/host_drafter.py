@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.draft import DraftBatch
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.corpus import Corpus
@@ -35,7 +35,7 @@ class HostDrafter:
 
     def __init__(
         self,
-        config: DraftConfig,
+        config: ServerConfig,
         preload: Preload | None,
         corpora: ExternalCorpora,
         timer: StepTimer,
@@ -43,7 +43,7 @@ class HostDrafter:
         self.backend = HostBackend(config, preload)
         self.drafted = False
         self._config, self._corpora, self._timer = config, corpora, timer
-        self._histories = Histories(self.backend)
+        self._histories = Histories(self.backend, config.share)
         self.join, self.finish = self._histories.join, self._histories.finish
         self.finish_all = self._histories.clear
         # Compile the rest now, so that no request waits for it.

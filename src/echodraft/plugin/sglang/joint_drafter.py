@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sglang.srt.runtime_context import get_parallel, get_spec
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.preload import Preload
 from echodraft.flags import read_flags
 from echodraft.plugin.sglang.drafter_choice import choose_drafter
@@ -41,7 +41,7 @@ class JointDrafter:
 
     planner: Planner
 
-    def __init__(self, config: DraftConfig, preload: Preload | None, worker: Any) -> None:
+    def __init__(self, config: ServerConfig, preload: Preload | None, worker: Any) -> None:
         runner = worker.target_worker.model_runner
         table = runner.req_to_token_pool.req_to_token
         self.config, self._head, self._max_requests = config, worker.draft_worker, len(table)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sglang.srt.runtime_context import get_parallel
 
 from echodraft.drafting.backend import HeadDrafts
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.sglang.device_histories import Accepted, DeviceHistories
@@ -24,7 +24,7 @@ class DeviceMerger:
     """Its kernels are queued between the head's passes and the target's. Nothing waits."""
 
     def __init__(
-        self, config: DraftConfig, preload: Preload | None, model_runner: Any, timer: StepTimer
+        self, config: ServerConfig, preload: Preload | None, model_runner: Any, timer: StepTimer
     ) -> None:
         self._histories = DeviceHistories(config, preload, model_runner, joint=True)
         self.backend, self.finish_all = self._histories.backend, self._histories.clear
@@ -79,9 +79,9 @@ class HostMerger:
 
     device_bytes = 0
 
-    def __init__(self, config: DraftConfig, preload: Preload | None, timer: StepTimer) -> None:
+    def __init__(self, config: ServerConfig, preload: Preload | None, timer: StepTimer) -> None:
         self.backend = HostBackend(config, preload, joint=True)
-        self._histories = Histories(self.backend)
+        self._histories = Histories(self.backend, config.share)
         self.finish, self.finish_all = self._histories.finish, self._histories.clear
         self._config, self._timer = config, timer
         self._last: tuple[list[Any], Any] = [], None  # the last launch's requests and result

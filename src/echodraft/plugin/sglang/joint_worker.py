@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.plugin.sglang import hooks, joint_chains, worker_hooks
 from echodraft.plugin.sglang.base_worker import DraftingWorker
 from echodraft.plugin.sglang.graph_sizes import largest_plan
@@ -106,11 +106,12 @@ class JointWorker(DraftingWorker, EAGLEWorkerV2):
         self._adopt(runners, self.target_worker.model_runner.max_running_requests)
 
     def _make_drafter(self) -> None:
-        config = DraftConfig(
+        config = ServerConfig(
             max_draft_tokens=self._server.widths[-1] - 1,
             shape="chain",
             memory_mb=self._flags.memory_mb,
             vocab_size=self.target_worker.model_runner.model_config.vocab_size,
+            share=self._flags.share,
         )
         self._drafter = JointDrafter(config, self._preload, self)
         if self._runners.captured:

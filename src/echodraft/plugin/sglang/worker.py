@@ -10,7 +10,7 @@ from sglang.srt.speculative.ngram_info import NgramVerifyInput
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 from sglang.srt.speculative.spec_utils import record_stream_for_v2_verify
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.plugin.sglang import hooks, ragged, steps, worker_hooks
 from echodraft.plugin.sglang.base_worker import DraftingWorker
 from echodraft.plugin.sglang.drafters import Drafter, make_drafter
@@ -52,11 +52,12 @@ class EchodraftWorker(DraftingWorker, NGRAMWorker):
         super().init_cuda_graphs()
         self._build_runners()
         check_ragged_mode(self._not_ragged())
-        config = DraftConfig(
+        config = ServerConfig(
             max_draft_tokens=self.draft_token_num - 1,
             shape="tree" if self._shapes.trees else "chain",
             memory_mb=self._flags.memory_mb,
             vocab_size=self.model_runner.model_config.vocab_size,
+            share=self._flags.share,
         )
         self._drafter = make_drafter(config, self._preload, self.ngram_corpus, self.model_runner)
         self._plan_afresh()

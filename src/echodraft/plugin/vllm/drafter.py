@@ -12,7 +12,7 @@ from echodraft.drafting.backend import (
     TokenHistory,
     make_device_backend,
 )
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.prediction import (
     MAX_PREDICTION_ROOM,
     MAX_PREDICTION_TOKENS,
@@ -33,9 +33,10 @@ class RunnerDrafter:
     """
 
     def __init__(
-        self, name: str, config: DraftConfig, req_states: Any, preload: Preload | None, joint: bool
+        self, name: str, config: ServerConfig, req_states: Any, preload: Preload | None, joint: bool
     ) -> None:
         history = TokenHistory(req_states.all_token_ids.gpu, req_states.total_len.gpu)
+        self._share = config.share
         self._copy = None
         if name == "triton":
             from echodraft.drafting.device.history_copy import HistoryCopy
@@ -67,7 +68,7 @@ class RunnerDrafter:
         prompt = text = request.prefill_token_ids
         if (prediction := prediction_of(request.sampling_params)) is not None:
             text = with_prediction(prompt, prediction)
-        scope, self._unread[req_index] = scope_of(request), 0
+        scope, self._unread[req_index] = scope_of(request, self._share), 0
         if self._copy is not None:
             inserted = _NOTHING if prediction is None else text[len(prompt) :]
             self._copy.start(req_index, len(prompt), inserted)

@@ -59,11 +59,10 @@ ENGINE_HOOKS = (
     *REQUEST_HOOKS,
     Hook(
         target="vllm.v1.core.sched.output.NewRequestData.from_request",
-        replacement=f"{_OURS}.scope:carry_cache_salt",
-        reason="a request's cache_salt does not reach the worker",
+        replacement=f"{_OURS}.scope:carry_scope",
+        reason="a worker is told neither a request's cache_salt nor which choices belong together",
         flag="ECHODRAFT",
-        retired_by="cache_salt as a field of NewRequestData",
-        patch=patches.CACHE_SALT,
+        retired_by="cache_salt and the parent request as fields of NewRequestData",
     ),
     Hook(
         target="vllm.v1.core.sched.scheduler.Scheduler._update_after_schedule",

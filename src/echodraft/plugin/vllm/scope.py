@@ -1,22 +1,34 @@
-"""Requests share drafts exactly when they could share vLLM's prefix cache."""
+"""Tell a worker which requests may draft from each other's text."""
 
 import json
+import re
+import secrets
 from collections.abc import Callable
 from typing import Any
 
+from echodraft.drafting.scopes import Throwaway, choose_scope
 
-def carry_cache_salt(
+_CHOICE_NUMBER = re.compile(r"^\d+_")  # before the id of a request that has several choices
+_SECRET = secrets.token_hex(16)  # so that a client cannot work out the scope of another
+
+
+def carry_scope(
     original: Callable[..., Any], cls: type, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Around `NewRequestData.from_request`. The attribute is pickled with the fields."""
+    """Around `NewRequestData.from_request`. The attributes are pickled with the fields."""
     data = original(cls, request, *args, **kwargs)
     data.cache_salt = request.cache_salt
+    # The choices of a request have one id and one time of arrival. The id alone would not do,
+    # since a client can choose it. More streaming input changes the time, so the first is kept.
+    owner = _SECRET, _CHOICE_NUMBER.sub("", request.request_id), request.arrival_time
+    data.echodraft_owner = vars(request).setdefault("echodraft_owner", json.dumps(owner))
     return data
 
 
-def scope_of(data: Any) -> str:
-    """The scope of a `NewRequestData`. One whose salt is unknown shares with no other."""
-    if not hasattr(data, "cache_salt"):
-        return json.dumps(data.req_id)
+def scope_of(data: Any, share: bool) -> str:
+    """The scope of a `NewRequestData`. One that no scheduler made shares with no other."""
+    if not hasattr(data, "echodraft_owner"):
+        return Throwaway(secrets.token_hex(16))
     lora = data.lora_request
-    return json.dumps([data.cache_salt or "", lora and [lora.lora_name, lora.lora_path]])
+    adapter = lora and [lora.lora_name, lora.lora_path]
+    return choose_scope(data.cache_salt, adapter, share, lambda: data.echodraft_owner)

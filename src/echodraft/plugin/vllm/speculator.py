@@ -13,7 +13,7 @@ from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from echodraft.drafting.backend import DeviceDrafts, HeadDrafts
-from echodraft.drafting.config import MAX_VOCAB_SIZE, DraftConfig
+from echodraft.drafting.config import MAX_VOCAB_SIZE, ServerConfig
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import describe_memory, shared_preload
 from echodraft.plugin.ranks import require_same_flags, take_from_first_rank
@@ -69,10 +69,11 @@ class EchodraftSpeculator(BaseSpeculator):
         if self.honours_seeds:
             install_once(SAMPLING_HOOKS)
 
-        config = DraftConfig(
+        config = ServerConfig(
             max_draft_tokens=self._depth,
             memory_mb=flags.memory_mb,
             vocab_size=min(req_states.vocab_size, MAX_VOCAB_SIZE),
+            share=flags.share,
         )
         preload = shared_preload(
             flags, partial(tokenizer_of, vllm_config.model_config), self._group

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
 from echodraft.policy.shape import Shape
 from echodraft.replay.serving.devices import Device, DrafterTime
 from echodraft.replay.serving.engines import (
@@ -57,7 +57,7 @@ class Setup:
     engine: Engine
     shape: Shape
     backend: Backend
-    config: DraftConfig
+    config: ServerConfig
     host_wait: float
 
     @property
@@ -108,7 +108,8 @@ def choose_setup(
     trees: bool | None = None,
     max_draft_tokens: int | None = None,
     host_wait_ms: float | None = None,
-    memory_mb: float = DraftConfig.memory_mb,
+    memory_mb: float = ServerConfig.memory_mb,
+    share: bool = ServerConfig.share,
 ) -> Setup:
     """Each `None` is what a server with default flags would have."""
     device, model = roofline.device, roofline.model
@@ -138,9 +139,10 @@ def choose_setup(
         backend, trees = "triton", False
     if backend == "host":
         shape = min(shape, Shape.RAGGED)  # it has the drafts, and so leaves the device no choice
-    config = DraftConfig(
+    config = ServerConfig(
         max_draft_tokens=max_draft_tokens or default_length(engine, device, model, shape),
         shape="tree" if trees else "chain",
         memory_mb=memory_mb,
+        share=share,
     )
     return Setup(roofline, engine, shape, backend, config, host_wait_ms / 1e3)

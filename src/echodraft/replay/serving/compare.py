@@ -15,7 +15,7 @@ from echodraft.replay.serving.planned import HandingOver, Planned
 from echodraft.replay.serving.workload import DECODED_TOKENS, Conversation, Workload
 from echodraft.replay.study import STOCK
 
-OURS = "echodraft"
+OURS, SHARING = "echodraft", "echodraft, sharing"
 STOCK_ENGINES: dict[str, Engine] = {
     "SGLang NGRAM": "sglang",
     "vLLM ngram": "vllm",
@@ -73,7 +73,11 @@ class Load:
             lag = 0 if setup.backend == "host" else 1
             method = Planned(server, profile, setup.config, lag, preload, max_draft)
         host, device = (replace(setup, backend=name).drafting_seconds(OURS) for name in BACKENDS)
-        totals = self._run(method, lambda contexts: (host if method.on_host else device)(contexts))
+
+        def drafting(contexts: Sequence[int]) -> float:
+            return (host if method.on_host else device)(contexts)
+
+        totals = self._run(method, drafting, setup.config.share)
         return Result(totals, self.plain(setup.engine), length)
 
     def stock(self, setup: Setup, name: str, max_length: int | None = None) -> list[Result]:
@@ -101,8 +105,11 @@ class Load:
             found.append(_climb(adaptive, _ADAPTIVE_LENGTHS, longest, 16, patience=1))
         return found
 
-    def _run(self, method: Method, drafting: DraftingSeconds = lambda _: 0.0) -> Totals:
-        return serve(method, self.workload, self.running, self._roofline, drafting, drain=False)
+    def _run(
+        self, method: Method, drafting: DraftingSeconds = lambda _: 0.0, share: bool = True
+    ) -> Totals:
+        conversations = self.workload.send(share)
+        return serve(method, conversations, self.running, self._roofline, drafting, drain=False)
 
 
 def _climb(
@@ -126,6 +133,12 @@ class Comparison:
     contexts: list[int]  # typical of those that run, which are fewer if the KV cache is full
     copies: int  # how often the log had to be sent
     results: dict[str, Result]  # by method, ours first
+    sharing: Result | None  # ours with ECHODRAFT_SHARE=1, unless `results` has that
+
+    @property
+    def with_sharing(self) -> dict[str, Result]:
+        sharing = {SHARING: self.sharing} if self.sharing else {}
+        return {OURS: self.results[OURS]} | sharing | self.results
 
     @property
     def running(self) -> int:
@@ -145,6 +158,8 @@ def compare(
 ) -> Comparison:
     load = Load(setup, conversations, clients)
     results = {OURS: load.ours(setup, preload)}
+    shared = replace(setup, config=replace(setup.config, share=True))
+    sharing = None if setup.config.share else load.ours(shared, preload)
     for name in STOCK:
         results[name] = max(load.stock(setup, name, max_length), key=lambda each: each.speedup)
-    return Comparison(clients, load.contexts, load.workload.copies, results)
+    return Comparison(clients, load.contexts, load.workload.copies, results, sharing)

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from echodraft.drafting.scopes import Throwaway
 from echodraft.logs.turns import Turn
+from echodraft.replay.simulate import scope_in_a_server
 
 Conversation = list[Turn]
 
@@ -122,11 +124,15 @@ class Workload:
         self.turns_per_copy = sum(map(len, self._excerpts))
 
     def __iter__(self) -> Iterator[Conversation]:
+        return self.send(share=True)
+
+    def send(self, share: bool) -> Iterator[Conversation]:
+        """Without `share`, a request with no salt is a scope of its own."""
         records, places = itertools.count(), random.Random(0)
         for number in range(self.copies * len(self._excerpts)):
             copy, index = divmod(number, len(self._excerpts))
             turns = [
-                Turn(turn.prompt, turn.output, turn.scope + f"\0{copy}" * bool(copy), next(records))
+                Turn(turn.prompt, turn.output, _scope(turn, number, copy, share), next(records))
                 for turn in self._excerpts[index]
             ]
             if copy and number < self._clients:
@@ -143,6 +149,11 @@ class Workload:
         edges = np.linspace(0, steps.sum(), count + 1)
         sums = np.interp(edges, steps.cumsum(), (contexts * steps).cumsum())
         return [round(mean) for mean in np.diff(sums) / np.diff(edges)]
+
+
+def _scope(turn: Turn, conversation: int, copy: int, share: bool) -> str:
+    scope = scope_in_a_server(turn, conversation, share)
+    return f"{scope}\0{copy}" if copy and not isinstance(scope, Throwaway) else scope
 
 
 def _size(turns: Conversation) -> int:

@@ -1,0 +1,33 @@
+"""Which requests may draft from each other's text."""
+
+import json
+from collections.abc import Callable
+
+# A salt that begins so divides the prefix cache, but its requests are treated as if they had none.
+# `ab` sends such a salt with each repeat.
+UNSALTED = "echodraft-unsalted-"
+
+
+class Throwaway(str):
+    """The scope of one request, with its choices and its session. No later request will have it.
+
+    Its text goes into a part of the memory that only such scopes use, so that it pushes out no
+    tenant's text and no preloaded text.
+    """
+
+    __slots__ = ()
+
+
+def choose_scope(salt: object, namespace: object, share: bool, owner: Callable[[], str]) -> str:
+    """The scope of a request.
+
+    Args:
+        salt: Its `cache_salt`, if it has one.
+        namespace: Whatever else divides the engine's prefix cache, such as a LoRA adapter.
+        share: Whether the requests that have no salt share a scope.
+        owner: Returns a name that only the request's own choices and its session have. In a
+            server, no client may be able to choose or to guess it.
+    """
+    if share or (salt and not str(salt).startswith(UNSALTED)):
+        return json.dumps([salt or "", namespace], default=repr)
+    return Throwaway(owner())
