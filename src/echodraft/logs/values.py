@@ -32,7 +32,7 @@ def renamed(fields: dict[str, Any], **new_names: str) -> dict[str, Any]:
 
 
 def is_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)
+    return isinstance(value, list) and {*map(type, value)} <= {int}
 
 
 def is_objects(value: Any) -> bool:
