@@ -26,10 +26,12 @@ def test_a_servers_log_gives_the_requests_that_it_served(tmp_path, encode):
     with VLLM(*logging, env={"VLLM_LOGGING_LEVEL": "DEBUG"}) as server:
         answer = server.call("/v1/chat/completions", chat)
         served = [(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])]
-        choices = server.complete(["One, two,", TEXT], 3, n=2, temperature=0.7, seed=1)
+        choices = server.complete(
+            ["One, two,", TEXT], 3, n=2, temperature=0.7, seed=1, cache_salt="a"
+        )
         choices += server.complete("Say", 3, stop=["\n"], **schema)
         served += [(choice["prompt_token_ids"], choice["token_ids"]) for choice in choices]
-        server.call("/v1/chat/completions", chat | {"stream": True})
+        server.call("/v1/chat/completions", chat | {"stream": True, "cache_salt": "b"})
         served.append((served[0][0], encode(answer["choices"][0]["message"]["content"])))
         server.call("/v1/responses", {"model": MODEL_NAME, "input": "Hi", "max_output_tokens": 2})
         path = tmp_path / "vllm.log"
@@ -37,6 +39,7 @@ def test_a_servers_log_gives_the_requests_that_it_served(tmp_path, encode):
 
         *turns, response = Log(path, TokenizerSource(model_path())).turns()
         assert [(turn.prompt.tolist(), turn.output) for turn in turns] == served
+        assert [turn.scope for turn in (*turns, response)] == ["", *"aaaa", "", "b", ""]
         assert len(response.output) == 2
         bodies = [request.body for request in read_groups(Reader([path]), 9, 1)[0].requests]
         assert [body["temperature"] for body in bodies[:6]] == [0, 0.7, 0.7, 0.7, 0.7, 0]
@@ -49,7 +52,8 @@ def test_a_servers_log_gives_the_requests_that_it_served(tmp_path, encode):
         assert work["rows"] == work["steps"] == sum(len(output) - 1 for _, output in served[:6])
 
     file = tmp_path / "memory.safetensors"
-    done = echodraft("memory", "build", path, "-o", file, "--tokenizer", model_path())
+    options = "--tokenizer", model_path(), "--include-salted"
+    done = echodraft("memory", "build", path, "-o", file, *options)
     assert "8 as vLLM request log" in done.stdout, done.stderr
     kept = [output.tolist() for _, output in read_memory_file(file).preload.requests()]
     assert kept[:-1] == [output for _, output in served]
