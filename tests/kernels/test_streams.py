@@ -29,6 +29,7 @@ def test_rows_change_hands_while_the_last_step_learns(graphs, hurries):
         twins.triton.capture()
         captures, compiled = device.calls.count("capture"), {*device.compiled}
         assert bool(captures) == graphs
+        assert gc.isenabled()
         for req_index in range(5):
             twins.start(req_index, text(20))
         twins.step({4: text(1), 0: text(1), 2: text(3)})  # padded to 4 rows

@@ -6,6 +6,7 @@ numbers and addresses, but not their tensors alive: those must be there when it 
 """
 
 import contextlib
+import gc
 from collections import deque
 from functools import partial
 from unittest import mock
@@ -109,6 +110,7 @@ class Device(TorchDispatchMode):
     @contextlib.contextmanager
     def _capture(self, graph, stream, capture_error_mode):
         assert stream in self.made_streams, "the default stream cannot be captured"
+        assert not gc.isenabled(), "a collection may unload a kernel, which spoils the capture"
         self.calls.append("capture")
         self._capturing = graph
         try:

@@ -1,11 +1,25 @@
 """The order of the drafter's work on a device, and the graphs that replay it."""
 
-from collections.abc import Callable, Iterable
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 Work = Callable[[], None]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A collection may unload a Triton kernel or free a graph, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Streams:
@@ -58,7 +72,10 @@ class Streams:
         """Returns a function that replays the launches of `work`, which must allocate nothing."""
         graph = self._api.CUDAGraph()
         # An engine has other threads, whose calls to the driver must not spoil the capture.
-        with self._api.graph(graph, stream=self._side, capture_error_mode="thread_local"):
+        with (
+            _collector_paused(),
+            self._api.graph(graph, stream=self._side, capture_error_mode="thread_local"),
+        ):
             work()
         replay: Work = graph.replay
         return replay
