@@ -50,6 +50,7 @@ CASES = [
     ("FlashAttentionBackend", "fa3", 1, "mla", "chains", True),
     ("FlashAttentionBackend", "fa4", 128, "full", "chains", False),
     ("FlashInferAttnBackend", "flashinfer", 1, "full", "trees", True),
+    ("FlashInferAttnBackend", "flashinfer", 16, "full", "trees", True),
     ("FlashInferAttnBackend", "flashinfer", 1, "window", "chains", False),
     ("FlashInferMLAAttnBackend", "flashinfer", 1, "mla", "chains", True),
     ("TRTLLMHAAttnBackend", "trtllm_mha", 64, "full", "chains", True),
@@ -104,6 +105,7 @@ def verify_on(backend, page_size, model, expected):
         engine = Engine(
             model,
             speculative_algorithm="NGRAM",
+            attention_backend=backend,  # by which SGLang allows trees over pages
             prefill_attention_backend="torch_native",
             decode_attention_backend=backend,
             speculative_attention_mode="decode",
@@ -127,8 +129,8 @@ def verify_on(backend, page_size, model, expected):
     workspaces = set()
     for width in widths:
         with engine.worker._runners.use(Step(1, 1, width, Graph.NONE)):
-            scratch = "workspace_buffer", *ATTENTION[type(verifier()).__name__].graph_scratch
-            workspaces.add(tuple(id(getattr(verifier(), name, None)) for name in scratch))
+            workspace = getattr(verifier(), "workspace_buffer", None)
+            workspaces.add(None if workspace is None else workspace.data_ptr())
     cls = type(verifier()).__name__
     return outputs, drafter.steps, set(widths), engine.start_line, cls, len(workspaces)
 
@@ -139,7 +141,8 @@ def _params():
             usual = "eager" if case[1] == "intel_amx" else "graphs"
             if mode == "eager" or usual == "graphs":
                 marks = () if by_default and mode == usual else pytest.mark.slow
-                yield pytest.param(case, mode, marks=marks, id=f"{case[1]}-{case[3]}-{mode}")
+                name = "-".join(map(str, (*case[1:4], mode)))
+                yield pytest.param(case, mode, marks=marks, id=name)
 
 
 @pytest.mark.parametrize(("case", "mode"), list(_params()))

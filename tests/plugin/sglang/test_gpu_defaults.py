@@ -91,6 +91,47 @@ def test_the_stock_drafter_keeps_a_backend_that_takes_its_trees(models):
     assert (ours["attention_backend"], ours["speculative_eagle_topk"]) == ("flashinfer", 10)
 
 
+def refusal_of_deepseek_v4(folder):
+    from transformers import AutoConfig
+
+    config = AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"])
+    config.compress_ratios = [4] * config.num_hidden_layers
+    config.save_pretrained(folder)
+    with pytest.raises(AssertionError) as refusal:
+        resolve("H100", str(folder), **NGRAM)
+    return str(refusal.value)
+
+
+def test_sglang_refuses_ngram_for_deepseek_v4_as_the_docs_say(tmp_path):
+    assert "Only EAGLE and DSPARK" in forked(refusal_of_deepseek_v4, tmp_path)
+
+
+def refusal_of_overlapped_loading(model):
+    from sglang.srt.configs.device_config import DeviceConfig
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_executor.model_runner_components import startup_weight_load
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+    from sglang.srt.runtime_context import publish
+
+    publish(resolve("H100", model, **NGRAM, startup_weight_load_mode="overlap"), role="test")
+    startup_weight_load.current_platform = SimpleNamespace(is_cuda=lambda: True, is_npu=bool)
+    with pytest.raises(ValueError, match="overlap is not supported") as refusal:
+        startup_weight_load.StartupWeightLoadManager.create_from_published_config(
+            loader=DefaultModelLoader(LoadConfig()),
+            model_config=ModelConfig(model),
+            load_config=LoadConfig(),
+            device_config=DeviceConfig("cpu"),
+            is_draft_worker=False,
+        )
+    return str(refusal.value)
+
+
+def test_no_speculating_server_loads_its_weights_after_we_time_its_steps(models):
+    """With overlapped loading, SGLang captures graphs on placeholders for the weights."""
+    assert "speculative decoding is not" in forked(refusal_of_overlapped_loading, models["llama"])
+
+
 def default_widths(cases):
     return [
         settings(gpu, model, **NGRAM, **fields)["speculative_num_draft_tokens"]
@@ -156,6 +197,8 @@ def graphs_captured(gpu, model, shape, requests, alignment=1, **fields):
     runner = SimpleNamespace(
         req_to_token_pool=SimpleNamespace(size=requests),
         server_args=arguments,
+        model_config=SimpleNamespace(context_len=4096),
+        attn_backend=None,
         device="cuda",
         lora_manager=None,
         decode_graph_gather_requirements=lambda: (),

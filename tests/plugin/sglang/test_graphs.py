@@ -149,7 +149,7 @@ def serve_with_a_failing_capture(model, failing):
     def capture_or_fail(backend, shape_key, *args, **kwargs):
         if (None if backend._ragged else backend._width) in failing and backend._graphs:
             failed.append(backend)
-            raise RuntimeError("the kernel refuses this mask")
+            raise RuntimeError("CUDA error: out of memory")
         capture(backend, shape_key, *args, **kwargs)
 
     RecordingBackend.capture_one = capture_or_fail
@@ -167,7 +167,7 @@ def serve_with_a_failing_capture(model, failing):
         (RAGGED, {1}, 17, "fixed verify width 17 (no width 1: "),
     ],
 )
-def test_a_kind_of_step_that_fails_to_capture_is_dropped(
+def test_a_kind_of_step_whose_graphs_lack_memory_is_dropped(
     model, expected, options, failing, narrowest, left
 ):
     options = options | {"env": {"ECHODRAFT_TOKEN_COST": "0.6"}}  # some steps want no draft
@@ -175,7 +175,7 @@ def test_a_kind_of_step_that_fails_to_capture_is_dropped(
     assert output == expected
     assert min(widths) == narrowest
     assert left in line
-    assert "the kernel refuses this mask" in line
+    assert "RuntimeError: CUDA error: out of memory" in line
 
 
 def fail_to_capture_on_one_of_two_ranks(model):
@@ -197,6 +197,34 @@ def fail_to_capture_on_one_of_two_ranks(model):
 def test_among_several_ranks_a_failed_capture_stops_start_up(model):
     message = forked(fail_to_capture_on_one_of_two_ranks, model, **OPTIONS)
     assert re.search("for width 7: .*no room.*ECHODRAFT_TRIM=0", message)
+
+
+def build_with_failures(model):
+    """For a failure of each part and kind: the widths that are left, or why start-up stops."""
+    import torch
+    from sglang_cpu_rig.graphs import RecordingBackend
+
+    from echodraft.plugin.hooks import StartupError
+    from echodraft.plugin.sglang.graphs import StepRunners
+
+    engine, results = start(model), []
+    runner, worker = engine.model_runner, engine.worker
+    for part in (RecordingBackend, "capture_one"), (type(runner), "_get_attention_backend"):
+        for error in torch.OutOfMemoryError(), RuntimeError("a bad mask"), AttributeError("gone"):
+            with mock.patch.object(*part, side_effect=error):
+                try:
+                    results.append(StepRunners(runner, worker._shapes, worker._budget).widths)
+                except StartupError as refusal:
+                    results.append(str(refusal))
+    return results
+
+
+def test_any_failure_but_a_lack_of_memory_stops_start_up(model):
+    results = forked(build_with_failures, model, **OPTIONS)
+    for no_memory, bad_kernel, renamed in results[:3], results[3:]:
+        assert no_memory == (17,)
+        assert re.search("for width 7: .*a bad mask.*ECHODRAFT_TRIM=0", str(bad_kernel))
+        assert re.search("for width 7: AttributeError: gone", str(renamed))
 
 
 def serve_with_gathered_buffers(model):

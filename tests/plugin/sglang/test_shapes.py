@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_model
 from sglang.srt.server_args import ServerArgs
 
 from echodraft.plugin.sglang import backends, options
-from echodraft.plugin.sglang.shapes import allowed_shapes
+from echodraft.plugin.sglang.shapes import NGRAM_LAYER_FIELDS, allowed_shapes
 from echodraft.policy.shape import Shape
 from tests.rigs.server import model_path
 
@@ -67,7 +67,8 @@ def backend(name, module="sglang.srt", **attributes):
     inner = attributes.get("full_attn_backend") or attributes.get("decode_backend")
     members = {"__module__": module, "resolve": lambda self, _mode: inner or self}
     instance = type(name, (), members)()
-    vars(instance).update(attributes)
+    row = backends.row_of(instance)
+    vars(instance).update({name: False for name, _ in row.fixed_by + row.uniform_by} | attributes)
     return instance
 
 
@@ -220,6 +221,34 @@ def test_rows_are_ragged_only_where_that_is_known_to_be_safe(shapes_of, differen
     shapes = shapes_of(**{"attn_backend": declaring()} | differences)
     assert shapes.shape is Shape.UNIFORM
     assert reason in shapes.not_ragged
+
+
+@pytest.mark.parametrize(
+    ("cls", "switch", "shape"),
+    [
+        ("FlashAttentionBackend", "is_prefill_aware_swa", Shape.FIXED),
+        ("KDAAttnBackend", "_fused_chain_verify_fn", Shape.FIXED),
+        ("KDAAttnBackend", "_hip_chain_verify_fn", Shape.FIXED),
+        ("TRTLLMHAAttnBackend", "is_xqa_impl", Shape.UNIFORM),
+        ("AscendAttnBackend", "use_paged_mtp", Shape.UNIFORM),
+        ("AscendAttnBackend", "use_quant_flash_attn", Shape.UNIFORM),
+    ],
+)
+def test_a_switch_that_sglang_has_renamed_counts_as_on(shapes_of, cls, switch, shape):
+    whole = hybrid(cls, declaring()) if cls in backends.STATE else declaring(cls)
+    assert shapes_of(attn_backend=whole, **NO_GRAPHS).shape >= Shape.RAGGED
+    delattr(backends.parts_of(whole)[-1], switch)
+    shapes = shapes_of(attn_backend=whole, **NO_GRAPHS)
+    assert shapes.shape is shape
+    assert f"lacks {switch}" in shapes.not_ragged
+
+
+def test_sglang_still_names_the_layers_with_ngram_embeddings_as_we_do():
+    from sglang.srt.configs.deepseek_v4 import DeepSeekV4Config
+    from sglang.srt.configs.qwen4_exp import Qwen4ExpTextConfig
+
+    fields = {*vars(Qwen4ExpTextConfig()), *DeepSeekV4Config.__annotations__}
+    assert fields >= {*NGRAM_LAYER_FIELDS}
 
 
 def test_ascend_takes_the_hosts_lengths_without_graphs(shapes_of):

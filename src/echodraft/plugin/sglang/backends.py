@@ -21,8 +21,11 @@ class Backend:
             nothing but KV that is stored alike at any width.
         ragged: Whether it takes packed chains, and who must know their lengths.
         dense: Whether it then pads each request's queries to the full width.
-        graph_scratch: Its buffers for graphs that grow with rows x context, and that each step
-            fills anew.
+        fixed_by: Its attributes that, if true, allow only the configured width, each with why.
+        uniform_by: Likewise, those that rule out ragged rows.
+        workspace: The attribute with its kernels' workspace, if each instance allocates one.
+        graph_scratch: Its buffers for graphs that grow with the context, and that each step fills
+            anew. A step uses at most one of each group, so a group can be one piece of memory.
         scratch_bytes: What its graphs' buffers take for each row and token of the context.
         trees: Whether it follows a tree mask, and at which page sizes.
         full_mask: When it reads the mask that has a column for every token of the context.
@@ -35,7 +38,10 @@ class Backend:
     decodes: bool = False
     ragged: Literal["never", "host", "device"] = "never"
     dense: bool = False
-    graph_scratch: tuple[str, ...] = ()
+    fixed_by: tuple[tuple[str, str], ...] = ()
+    uniform_by: tuple[tuple[str, str], ...] = ()
+    workspace: str = ""
+    graph_scratch: tuple[tuple[str, ...], ...] = ()
     scratch_bytes: int = 0
     trees: Literal["never", "unpaged", "always"] = "never"
     full_mask: Literal["never", "for trees", "always"] = "always"
@@ -57,37 +63,84 @@ _STOCK_OR_PLAIN = Backend(why=UNTESTED, decodes=True)
 _CAUSAL_UNTESTED = Backend(why=UNTESTED, full_mask="never")
 # On a CPU the mask has columns for the draft alone.
 _CPU = replace(_CAUSAL, trees="unpaged")
+_STOCK_FLASH = replace(_STOCK_OR_PLAIN, trees="unpaged", full_mask="for trees")
+_PREFILL_AWARE = (("is_prefill_aware_swa", "keeps each request's prompt length from its prefill"),)
+_ONE_WIDTH_KERNEL = "has a kernel for this model that is told one width"
+_FUSED_KERNEL = f"has a fused verify kernel that {UNTESTED}"
+
+_KV_INDICES, _CUSTOM_MASK = ("cuda_graph_kv_indices",), ("cuda_graph_custom_mask",)
+_VERIFY_MASK = ("_verify_mask",)
+# FlashAttention has page tables for every forward mode, and its graphs are of one mode.
+_FLASH_MODES = (
+    *("decode_cuda_graph_metadata", "draft_decode_metadata_topk_normal", "draft_extend_metadata"),
+    *("target_verify_metadata", "target_verify_metadata_topk_normal"),
+)
+_FLASH_TABLES = (
+    (
+        *(f"{mode}.page_table" for mode in _FLASH_MODES),
+        "decode_cuda_graph_metadata.page_table_draft_decode",
+    ),
+    tuple(f"{mode}.swa_page_table" for mode in _FLASH_MODES),
+)
 
 ATTENTION = {
     "FlashInferAttnBackend": replace(
         _ANY_WIDTH,
         trees="always",
-        graph_scratch=("cuda_graph_kv_indices", "cuda_graph_custom_mask"),
+        graph_scratch=(("cuda_graph_kv_indices.0",), ("cuda_graph_kv_indices.1",), _CUSTOM_MASK),
         scratch_bytes=5,
     ),
     "TritonAttnBackend": replace(
         _ANY_WIDTH,
         mla=True,
         trees="unpaged",
-        graph_scratch=("cuda_graph_kv_indices",),
+        graph_scratch=(_KV_INDICES, _VERIFY_MASK),
         scratch_bytes=9,
     ),
     "FlashAttentionBackend": replace(
-        _ANY_WIDTH, mla=True, ragged="device", trees="unpaged", full_mask="for trees"
+        _ANY_WIDTH,
+        mla=True,
+        ragged="device",
+        trees="unpaged",
+        full_mask="for trees",
+        fixed_by=_PREFILL_AWARE,
+        graph_scratch=(*_FLASH_TABLES, _VERIFY_MASK),
     ),
-    "AiterAttnBackend": replace(_ANY_WIDTH, scratch_bytes=1),
-    "FlashInferMLAAttnBackend": replace(_ANY_WIDTH, mla=True, ragged="device"),
-    "TRTLLMHAAttnBackend": replace(_CAUSAL, ragged="device"),
+    "AiterAttnBackend": replace(
+        _ANY_WIDTH,
+        workspace="workspace_buffer",
+        graph_scratch=(
+            _KV_INDICES,
+            _CUSTOM_MASK,
+            ("cuda_graph_page_table",),
+            ("cuda_graph_swa_page_table",),
+        ),
+        scratch_bytes=1,
+    ),
+    "FlashInferMLAAttnBackend": replace(
+        _ANY_WIDTH, mla=True, ragged="device", graph_scratch=(_KV_INDICES,)
+    ),
+    "TRTLLMHAAttnBackend": replace(
+        _CAUSAL, ragged="device", uniform_by=(("is_xqa_impl", "takes no ragged rows on this GPU"),)
+    ),
     **_rows(
         replace(_CAUSAL_MLA, ragged="device", dense=True), "TRTLLMMLABackend", "CuteDslMLABackend"
     ),
     "FlashMLABackend": _CAUSAL_MLA,
-    "AscendAttnBackend": replace(_CAUSAL, ragged="host"),
+    "AscendAttnBackend": replace(
+        _CAUSAL,
+        ragged="host",
+        uniform_by=(
+            ("use_paged_mtp", _ONE_WIDTH_KERNEL),
+            ("use_quant_flash_attn", _ONE_WIDTH_KERNEL),
+        ),
+    ),
     "IntelAMXAttnBackend": _CPU,
     "TorchNativeAttnBackend": replace(_CPU, ragged="device"),  # if it is given a kernel for it
+    "XPUAttentionBackend": _STOCK_FLASH,
     **_rows(
-        replace(_STOCK_OR_PLAIN, trees="unpaged", full_mask="for trees"),
-        *("XPUAttentionBackend", "MusaFlashAttentionBackend", "SailFlashAttentionBackend"),
+        replace(_STOCK_FLASH, fixed_by=_PREFILL_AWARE),
+        *("MusaFlashAttentionBackend", "SailFlashAttentionBackend"),
     ),
     "WaveAttnBackend": _STOCK_OR_PLAIN,
     "BeamSharedContextFlashInferAttnBackend": Backend(why=UNTESTED),
@@ -137,7 +190,14 @@ STATE = {
     "ShortConvAttnBackend": Backend(why=_BY_STRIDES, min_width=1),
     "Mamba2AttnBackend": Backend(why=_BY_STRIDES, min_width=1, verify_kernels="mamba_backend"),
     "GDNAttnBackend": _LINEAR,
-    "KDAAttnBackend": replace(_LINEAR, ragged="device"),
+    "KDAAttnBackend": replace(
+        _LINEAR,
+        ragged="device",
+        fixed_by=(
+            ("_fused_chain_verify_fn", _FUSED_KERNEL),
+            ("_hip_chain_verify_fn", _FUSED_KERNEL),
+        ),
+    ),
     "LightningAttentionBackend": Backend(
         why="takes a step of one token for a plain one, and leaves no snapshot to commit",
         min_width=2,

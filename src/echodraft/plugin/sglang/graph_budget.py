@@ -17,6 +17,7 @@ from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_context, get_exec, get_flags, get_schedule
 
 from echodraft.plugin.sglang.draft_length import STOCK_REQUESTS
+from echodraft.plugin.sglang.graph_scratch import GraphScratch
 from echodraft.plugin.sglang.graph_sizes import GraphSizes, choose_graphs, max_step_rows
 from echodraft.plugin.sglang.shapes import Shapes
 from echodraft.policy.shape import Shape
@@ -30,7 +31,11 @@ def with_batch_sizes(batch_sizes: list[int]) -> Any:
 
 
 class GraphBudget:
-    """Make it before the engine captures, while its configuration has the stock sizes."""
+    """Make it before the engine captures, while its configuration has the stock sizes.
+
+    Attributes:
+        scratch, head_scratch: The buffers that the target's graphs share, and a draft head's.
+    """
 
     def __init__(self, model_runner: Any) -> None:
         self._model_runner = model_runner
@@ -40,11 +45,13 @@ class GraphBudget:
         schedule = get_schedule()
         chunk = schedule.chunked_prefill_size or 0
         self.max_rows = max_step_rows(chunk if chunk > 0 else schedule.max_prefill_tokens or 0)
+        context_len = model_runner.model_config.context_len
+        self.scratch, self.head_scratch = GraphScratch(context_len), GraphScratch(context_len)
 
     def choose(self, shapes: Shapes) -> GraphSizes:
         runner = self._model_runner
         gathered = any(runner.decode_graph_gather_requirements())
-        given = getattr(runner.server_args, "_cuda_graph_config_locked", ())
+        given = runner.server_args._cuda_graph_config_locked
         return choose_graphs(
             shapes.widths,
             self._batch_sizes,
@@ -60,6 +67,7 @@ class GraphBudget:
         """Have the engine capture only the sizes that can use the full width."""
         if len(shapes.widths) > 1 and not self._graphs_would_fix_the_width():
             sizes = self.choose(shapes).uniform[shapes.max_width]
+            self.scratch.serve(self._model_runner.attn_backend)
         elif get_schedule().max_running_requests is None:
             # Only the loaded model showed that the width is fixed, so the cap is still to come.
             sizes = sorted({min(size, STOCK_REQUESTS) for size in self._batch_sizes})

@@ -4,41 +4,22 @@ from typing import Any
 
 from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
 
-from echodraft.plugin.sglang.backends import parts_of, row_of
 from echodraft.plugin.sglang.ragged import attention_input
 
 
-def share_scratch(backend: Any, widest: Any, *, of_graphs: bool) -> None:
-    """Steps never run together, so a buffer that each one fills anew may be the widest's."""
-    for part, first in zip(parts_of(backend), parts_of(widest), strict=True):
-        # Most backends share their workspace already, but not AITER.
-        for name in row_of(part).graph_scratch if of_graphs else ("workspace_buffer",):
-            own, shared = (getattr(each, name, None) for each in (part, first))
-            if own is not None and shared is not None and _fits(own, shared):
-                vars(part)[name] = shared
-
-
-def _fits(own: Any, shared: Any) -> bool:
-    if isinstance(own, list):
-        return len(own) == len(shared) and all(map(_fits, own, shared))
-    return bool(own.dtype == shared.dtype and own.nbytes <= shared.nbytes)
-
-
 class BesideAnother:
-    """For a graph runner that captures into another's memory pool, and shares its scratch."""
+    """For a graph runner that captures into another's memory pool."""
 
     backend: Any
     attn_backend: Any
 
-    def __init__(self, owner: Any, widest: Any) -> None:
-        self._widest = widest
+    def __init__(self, owner: Any, first: Any) -> None:
+        self._first = first
         super().__init__(owner)  # type: ignore[call-arg]
 
     def capture(self) -> None:
         # On a GPU the pool is global anyway. On an NPU each graph backend would make its own.
-        if (pool := getattr(self._widest.backend, "_pool", None)) is not None:
-            self.backend._pool = pool
-        share_scratch(self.attn_backend, self._widest.attn_backend, of_graphs=True)
+        self.backend._pool = self._first.backend._pool
         try:
             super().capture()  # type: ignore[misc]
         except Exception:
@@ -66,14 +47,14 @@ class RaggedGraphRunner(AddedGraphRunner):
 
     capture_bs: list[int]
 
-    def __init__(self, model_runner: Any, widest: Any, tiers: list[int]) -> None:
+    def __init__(self, model_runner: Any, first: Any, tiers: list[int]) -> None:
         self._tiers = tiers
         # Backends take the rows over the requests for the width, as the engine's own tiers end so.
         backend, width = model_runner.attn_backend, model_runner.decode_num_tokens_per_req()
         init_state = backend.init_cuda_graph_state
         backend.init_cuda_graph_state = lambda slots, _rows: init_state(slots, slots * width)
         try:
-            super().__init__(model_runner, widest)
+            super().__init__(model_runner, first)
         finally:
             del backend.init_cuda_graph_state
 

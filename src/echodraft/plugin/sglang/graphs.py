@@ -21,11 +21,9 @@ from sglang.srt.utils import get_available_gpu_memory
 
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.sglang.graph_budget import GraphBudget, with_batch_sizes
-from echodraft.plugin.sglang.graph_runners import (
-    AddedGraphRunner,
-    RaggedGraphRunner,
-    share_scratch,
-)
+from echodraft.plugin.sglang.graph_failures import Failure, failure_of
+from echodraft.plugin.sglang.graph_runners import AddedGraphRunner, RaggedGraphRunner
+from echodraft.plugin.sglang.graph_scratch import with_workspace_of
 from echodraft.plugin.sglang.graph_sizes import GraphSizes, describe_server
 from echodraft.plugin.sglang.shapes import Shapes
 from echodraft.policy.shape import Graph, Server, Shape, Step
@@ -46,9 +44,11 @@ def _name(width: int | None) -> str:
     return "ragged steps" if width is RAGGED else f"width {width}"
 
 
-def _describe_failure(width: int | None, error: Exception) -> str:
-    logger.warning("echodraft has to do without %s.", _name(width), exc_info=error)
-    return f"{type(error).__name__}: {error}".splitlines()[0]
+def _cannot_build(width: int | None, failure: Failure) -> StartupError:
+    return StartupError(
+        f"echodraft cannot build the attention backend and graphs for {_name(width)}: "
+        f"{failure.message}. Set ECHODRAFT_TRIM=0 to verify at the configured width alone."
+    )
 
 
 @dataclass
@@ -159,26 +159,30 @@ class StepRunners:
         self.memory_gb = max(free_gb - get_available_gpu_memory(runner.device, runner.gpu_id), 0.0)
 
     def _add(self, width: int | None, batch_sizes: list[int]) -> None:
+        """A kind of step is dropped if memory is short. Any other failure stops start-up."""
         kind, failure = self._kind_of(width), None
         group = get_parallel().tp_group
         try:
             kind.attn_backend = self._new_attn_backend(kind)
         except Exception as error:
-            failure = _describe_failure(width, error)
+            logger.warning("echodraft failed to build %s.", _name(width), exc_info=error)
+            failure = failure_of(error)
         # A kind that one rank lacks would hang the others.
-        failure = next(filter(None, group.all_gather_object(failure)), None)
+        failures = filter(None, group.all_gather_object(failure))
+        failure = min(failures, key=lambda each: each.lacks_memory, default=None)
+        if failure and not failure.lacks_memory:
+            raise _cannot_build(width, failure)
         if self.captured and not failure:
             try:
                 kind.graph_runner = self._capture(kind, width, batch_sizes)
-            except Exception as error:  # SGLang reports a failed capture as a bare Exception
-                failure = _describe_failure(width, error)
-                if group.world_size > 1:  # the others may be waiting in the capture's collectives
-                    raise StartupError(
-                        f"echodraft cannot capture graphs for {_name(width)}: {failure}. "
-                        "Set ECHODRAFT_TRIM=0 to verify at the configured width alone."
-                    ) from error
+            except Exception as error:
+                failure = failure_of(error)
+                # Other ranks may be waiting in the capture's collectives.
+                if group.world_size > 1 or not failure.lacks_memory:
+                    raise _cannot_build(width, failure) from error
         if failure:
-            self.dropped[_name(width)] = failure
+            logger.warning("echodraft has to do without %s: %s", _name(width), failure.message)
+            self.dropped[_name(width)] = failure.message
         else:
             self._kinds[width] = kind
             self.added_graphs += len(batch_sizes if width else self._sizes.tiers)
@@ -200,20 +204,15 @@ class StepRunners:
         with self._swapped_in(kind), get_exec().graph.override(cuda_graph_config=config):
             if width is RAGGED:
                 return RaggedGraphRunner(runner, self._own_runner, self._sizes.tiers)
-            return AddedGraphRunner(runner, self._largest().graph_runner)
-
-    def _largest(self) -> Kind:
-        """The widest so far, whose scratch buffers may do for the next."""
-        widest = max(filter(None, self._kinds), default=0)
-        return self._kinds[widest] if widest > self._shapes.own_width else self._own
+            return AddedGraphRunner(runner, self._own_runner)
 
     def _new_attn_backend(self, kind: Kind) -> Any:
         runner, own = self._model_runner, self._model_runner.attn_backend
         # Only the backend is told that nothing speculates. The model was built knowing better.
         plain = _PLAIN if kind.algorithm.is_none() else {}
         with self._swapped_in(replace(kind, attn_backend=own)), get_spec().override(**plain):
-            backend = runner._get_attention_backend()
-        share_scratch(backend, own, of_graphs=False)
+            backend = with_workspace_of(own, runner._get_attention_backend)
+        self._budget.scratch.serve(backend)
         # What the engine does to its own backend after making it.
         backend.prefill_attention_backend_str = own.prefill_attention_backend_str
         backend.decode_attention_backend_str = own.decode_attention_backend_str

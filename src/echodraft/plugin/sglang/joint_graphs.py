@@ -20,7 +20,8 @@ from sglang.srt.speculative.eagle_draft_extend_cuda_graph_runner import (
 from sglang.srt.speculative.spec_utils import draft_pp_context, draft_tp_context
 
 from echodraft.plugin.sglang.graph_budget import GraphBudget, with_batch_sizes
-from echodraft.plugin.sglang.graph_runners import BesideAnother, share_scratch
+from echodraft.plugin.sglang.graph_runners import BesideAnother
+from echodraft.plugin.sglang.graph_scratch import with_workspace_of
 from echodraft.plugin.sglang.graphs import Kind, StepRunners
 from echodraft.plugin.sglang.joint_memory import wide_rows
 from echodraft.plugin.sglang.shapes import Shapes
@@ -47,6 +48,8 @@ def joint_budget(worker: Any, shapes: Shapes) -> GraphBudget:
     if len(shapes.widths) > 1:
         sizes = budget.choose(shapes).uniform
         rows = max(rows, *(width * batches[-1] for width, batches in sizes.items()))
+        budget.scratch.serve(runner.attn_backend)
+        budget.head_scratch.serve(worker.draft_worker.draft_extend_attn_backend)
     for each in runner, worker.draft_worker.draft_runner:
         each.max_decode_logits_rows = lambda: rows
     return budget
@@ -124,22 +127,20 @@ class JointRunners(StepRunners):
         head, own = self._head, self._own.extend_backend
         with self._swapped_in(replace(kind, extend_backend=own)), self._building_for_the_head():
             factory = DraftBackendFactory(head.draft_runner, 1, get_spec().speculative_num_steps)
-            kind.extend_backend = factory.create_draft_extend_backend()
+            kind.extend_backend = with_workspace_of(own, factory.create_draft_extend_backend)
             head.draft_runner.runner_ids.bind_and_verify_backends([kind.extend_backend])
-        share_scratch(kind.extend_backend, own, of_graphs=False)
+        self._budget.head_scratch.serve(kind.extend_backend)
         return super()._new_attn_backend(kind)
 
     def _capture(self, kind: Kind, width: int | None, batch_sizes: list[int]) -> Any:
-        largest = self._largest()
         assert isinstance(kind, _JointKind)
-        assert isinstance(largest, _JointKind)
         target_runner = super()._capture(kind, width, batch_sizes)
         if self._own.extend_runner is None:
             return target_runner
         graphs = get_exec().graph.override(cuda_graph_config=with_batch_sizes(batch_sizes))
         try:
             with self._swapped_in(kind), self._building_for_the_head(), graphs:
-                kind.extend_runner = AddedExtendRunner(self._head, largest.extend_runner)
+                kind.extend_runner = AddedExtendRunner(self._head, self._own.extend_runner)
         except Exception:
             target_runner.backend.cleanup()
             raise

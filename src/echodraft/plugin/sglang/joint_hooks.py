@@ -79,7 +79,7 @@ JOINT_SEAMS = tuple(
             f"{_SPECULATIVE}.eagle_draft_extend_cuda_graph_runner"
             ".EAGLEDraftExtendCudaGraphRunner.capture",
             "joint_graphs:AddedExtendRunner.capture",
-            "each runner has a memory pool and scratch buffers of its own",
+            "each runner has a memory pool of its own",
         ),
         (
             f"{_STOCK_WORKER}._build_trivial_verify_input",

@@ -123,7 +123,8 @@ def _recurrent_limits() -> Iterator[str]:
 
 def _head_limits(head: Any, model_runner: Any) -> Iterator[str]:
     backend = head.draft_extend_attn_backend
-    graphs = getattr(head, "cuda_graph_runner_for_draft_extend", None)  # unset before capture
+    # It is unset before the capture. After that, `JointRunners` reads it with no default.
+    graphs = getattr(head, "cuda_graph_runner_for_draft_extend", None)
     if row_of(backend).min_width != 1:
         yield f"the head's {type(backend).__name__} {row_of(backend).why}"
     if graphs is not None and type(graphs).__name__ != "EAGLEDraftExtendCudaGraphRunner":

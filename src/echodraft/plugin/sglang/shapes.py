@@ -34,6 +34,9 @@ from echodraft.plugin.sglang.graph_sizes import joint_widths, step_widths
 from echodraft.plugin.sglang.options import fixed_width_options
 from echodraft.policy.shape import Shape
 
+# Only the configurations of models with n-gram embeddings have these fields.
+NGRAM_LAYER_FIELDS = "ple_layer_ids", "engram_layer_ids"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shapes:
@@ -93,13 +96,20 @@ def verify_backend(backends: tuple[str | None, str | None], mode: str) -> str:
     return str(decode if mode == "decode" else prefill)
 
 
+def verifying_part(model_runner: Any) -> Any:
+    """A model may put a backend of its own around, or in the place of, the one that was named."""
+    return model_runner.attn_backend.resolve(ForwardMode.TARGET_VERIFY)
+
+
+def has_sliding_window(model_config: Any) -> bool:
+    switched_on = getattr(model_config.hf_text_config, "use_sliding_window", True)
+    return bool(model_config.sliding_window_size and switched_on)
+
+
 def model_takes_trees(model_config: Any) -> bool:
     # A window is counted from a node's row and not from its depth, or else is read again for
     # each node. Some MLA kernels ignore the mask, and most recurrent layers follow only a chain.
-    windowed = model_config.attention_chunk_size or (
-        model_config.sliding_window_size
-        and getattr(model_config.hf_text_config, "use_sliding_window", True)
-    )
+    windowed = model_config.attention_chunk_size or has_sliding_window(model_config)
     return (
         model_config.attention_arch == AttentionArch.MHA
         and not windowed
@@ -113,8 +123,7 @@ def allowed_shapes(model_runner: Any, trim: bool = True) -> Shapes:
     spec, model_config = get_spec(), model_runner.model_config
     name = verify_backend(attention_backends(), spec.speculative_attention_mode)
     parts = parts_of(model_runner.attn_backend)
-    # A model may put a backend of its own around, or in the place of, the one that was named.
-    verifier = model_runner.attn_backend.resolve(ForwardMode.TARGET_VERIFY)
+    verifier = verifying_part(model_runner)
     named, actual = NAMES.get(name, UNKNOWN), row_of(verifier)
     known = all(row_of(part) is not UNKNOWN for part in parts)
 
@@ -196,12 +205,9 @@ def _ragged_limits(model_runner: Any, name: str, verifier: Any) -> Iterator[str]
     if ragged == "host":
         if has_graphs:
             yield f"{name} takes ragged rows only without graphs"
-        if any(vars(verifier).get(f"use_{op}") for op in ("paged_mtp", "quant_flash_attn")):
-            yield f"{name}'s kernel for this model is told one width"
     elif ragged == "never" or not getattr(verifier, "supports_ragged_verify_graph", False):
         yield f"{name} takes no ragged rows"
-    if vars(verifier).get("is_xqa_impl"):
-        yield f"{name} takes no ragged rows on this GPU"
+    yield from _switched_on(verifier, name, row_of(verifier).uniform_by)
     windowed = model_runner.sliding_window_size not in (None, -1)
     if model_config.attention_chunk_size or (
         windowed and model_config.attention_arch == AttentionArch.MLA
@@ -216,7 +222,11 @@ def _ragged_limits(model_runner: Any, name: str, verifier: Any) -> Iterator[str]
 
 
 def _graph_runner(model_runner: Any) -> Any:
-    """`None` if there are no decode graphs, or none yet."""
+    """`None` if there are no decode graphs, or none yet.
+
+    SGLang sets both attributes as it captures. After that `StepRunners` reads the runner with no
+    default, so a renamed attribute stops start-up.
+    """
     runner = getattr(model_runner, "decode_cuda_graph_runner", None)
     return None if runner is getattr(model_runner, "eager_runner", None) else runner
 
@@ -248,8 +258,7 @@ def _model_limits(model_runner: Any) -> Iterator[str]:
     if model_config.is_encoder_decoder:
         yield f"cross-attention {UNTESTED}"
     if model_config.use_ngram_embedding or any(
-        getattr(model_config.hf_text_config, layers, None)
-        for layers in ("ple_layer_ids", "engram_layer_ids")
+        getattr(model_config.hf_text_config, layers, None) for layers in NGRAM_LAYER_FIELDS
     ):
         yield "the model's n-gram embeddings keep a history outside its backends"
 
@@ -273,7 +282,13 @@ def _kernel_limits(backend: Any) -> Iterator[str]:
         yield f"{name}'s {why}"
     if name in STATE and name != "GDNAttnBackend" and get_exec().mamba.enable_linear_replayssm_spec:
         yield f"{name}'s ReplaySSM ring {UNTESTED}"
-    if any(vars(backend).get(f"_{kind}_chain_verify_fn") for kind in ("fused", "hip")):
-        yield f"{name}'s fused verify kernel {UNTESTED}"
-    if vars(backend).get("is_prefill_aware_swa"):
-        yield f"{name} keeps each request's prompt length from its prefill"
+    yield from _switched_on(backend, name, row.fixed_by)
+
+
+def _switched_on(backend: Any, name: str, switches: tuple[tuple[str, str], ...]) -> Iterator[str]:
+    """A switch that is missing counts as on, since SGLang may only have renamed it."""
+    for attribute, why in switches:
+        if not hasattr(backend, attribute):
+            yield f"{name} lacks {attribute}, by which echodraft tells whether it {why}"
+        elif getattr(backend, attribute):
+            yield f"{name} {why}"
