@@ -5,6 +5,7 @@ from unittest import mock
 
 # Compute capability, and MiB of memory.
 GPUS = {"A100": ((8, 0), 81920), "H100": ((9, 0), 81559), "B200": ((10, 0), 183359)}
+OTHER_GPUS = {"RTX 5090": ((12, 0), 32607)}  # only for the tests that name them
 _READ_THE_MEMORY = (
     "sglang.srt.arg_groups.memory_hook",
     "echodraft.plugin.sglang.draft_length",
@@ -15,14 +16,16 @@ _READ_THE_MEMORY = (
 def pretend(gpu):
     from sglang.srt.runtime_context import override_platform
 
-    (major, minor), memory = GPUS[gpu]
+    (major, minor), memory = (GPUS | OTHER_GPUS)[gpu]
     facts = {
         "is_cuda": True,
         "has_flashinfer": True,
         "device_capability": (major, minor),
         "device_sm": 10 * major + minor,
         **dict.fromkeys(("is_sm90", "is_hopper_with_cuda_12_3"), major == 9),
-        **dict.fromkeys(("is_sm100", "is_blackwell"), major == 10),
+        "is_sm100": major == 10,
+        "is_sm120": major == 12,
+        "is_blackwell": major >= 10,
     }
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict("os.environ"))  # resolution sets some variables

@@ -27,7 +27,8 @@ from echodraft.plugin.sglang.ignored import ignored_options
 from echodraft.plugin.sglang.joint_settings import check_joint
 from echodraft.plugin.sglang.launch_flags import carry_flags, refuse_ray
 from echodraft.plugin.sglang.limits import resolve_without_limits
-from echodraft.plugin.sglang.shapes import model_takes_trees, verify_backend
+from echodraft.plugin.sglang.shapes import has_sliding_window, model_takes_trees, verify_backend
+from echodraft.plugin.sglang.verify_backend import settle_verify_backend
 from echodraft.plugin.versions import check_engine_version
 from echodraft.tokenizer import TokenizerSource
 
@@ -49,6 +50,7 @@ def resolve_arguments(
     if flags.joint:
         resolve_stock(server_args)
         check_joint(config, flags)
+        settle_verify_backend(server_args)
         _check_backend_and_memory(config, flags)
         _warn_of_ignored(server_args, flags)
         return
@@ -58,6 +60,7 @@ def resolve_arguments(
         # Without the Ascend enablement, SGLang's own refusal is what the user should see.
         if flags.npu or platform is not ASCEND:
             _check_platform(server_args, platform)
+            settle_verify_backend(server_args)
             if flags.drafter:
                 _check_drafter(config, flags)
                 _resolve_width(server_args, flags)
@@ -66,7 +69,7 @@ def resolve_arguments(
                     server_args, "echodraft", speculative_use_rejection_sampling=False
                 )
                 resolve_stock = partial(resolve_without_limits, resolve_stock=resolve_stock)
-            if not platform.trees or (flags.drafter and not _drafts_trees(server_args, flags)):
+            if not platform.trees or not _drafts_trees(server_args, flags):
                 # Backends take their causal path, and SGLang allows pages, only at breadth 1.
                 declare_resolution(server_args, "echodraft", speculative_ngram_max_bfs_breadth=1)
     resolve_stock(server_args)
@@ -149,7 +152,12 @@ def _resolve_width(server_args: Any, flags: Flags) -> None:
 
 
 def _drafts_trees(server_args: Any, flags: Flags) -> bool:
-    """Under `auto` the host may take over from Triton, if the planner measures what each costs."""
+    # An accepted branch's KV must move to other slots, which other ranks would hold.
+    if resolving_view(server_args).dcp_size > 1:
+        return False
+    if not flags.drafter:  # SGLang's own trees would be verified with the wrong window
+        return not has_sliding_window(model_config_of(server_args))
+    # Under `auto` the host may take over from Triton, if the planner measures what each costs.
     hands_over = flags.backend is None and flags.token_cost is None and flags.trim
     on_host = choose_drafter(server_args, flags).backend == "host"
     return (on_host or hands_over) and _verifies_trees(server_args)

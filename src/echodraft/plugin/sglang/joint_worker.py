@@ -18,6 +18,7 @@ from echodraft.plugin.sglang.joint_shapes import check_fixed_width, joint_shapes
 from echodraft.plugin.sglang.metrics import HeadShare
 from echodraft.plugin.sglang.profiling import DummyJointSteps
 from echodraft.plugin.sglang.relay import download
+from echodraft.plugin.sglang.verify_backend import check_sliding_window
 from echodraft.policy.profile import Profile
 from echodraft.policy.shape import Shape, Step
 
@@ -40,6 +41,7 @@ class JointWorker(DraftingWorker, EAGLEWorkerV2):
 
     def init_attention_backends(self) -> None:
         super().init_attention_backends()
+        check_sliding_window(self.target_worker.model_runner)
         self._budget = joint_budget(self, joint_shapes(self, self._fixed_because, self._flags))
 
     def init_cuda_graphs(self) -> None:

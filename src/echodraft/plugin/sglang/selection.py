@@ -108,4 +108,6 @@ def _prepare_ngram() -> type | None:
     )
     if on_ascend:
         hooks.install_now(worker_hooks.STOCK_CHAIN_HOOKS)
+    elif get_spec().speculative_ngram_max_bfs_breadth == 1:
+        hooks.install_now(worker_hooks.BREADTH_ONE_HOOKS)
     return None

@@ -1,4 +1,4 @@
-"""SGLang's own drafter on an Ascend NPU, for `ECHODRAFT_DRAFTER=0`."""
+"""SGLang's own drafter, for `ECHODRAFT_DRAFTER=0`, where only chains can be verified."""
 
 from collections.abc import Callable
 from typing import Any

@@ -88,7 +88,7 @@ GRAPH_OVERRIDES = tuple(
         check_only=True,
     )
     for method, reason in {
-        "capture": "each runner has a memory pool and scratch buffers of its own",
+        "capture": "each runner has a memory pool of its own",
         "get_spec_info": "NGRAM's verify input knows of no ragged layout",
         "_build_ragged_verify_token_buckets": "the smallest tier is one request's full width",
         "_capture_one_stream": "tiers are captured as batch sizes at the full width",
@@ -119,6 +119,17 @@ STOCK_CHAIN_HOOKS = (
         flag="ECHODRAFT_NPU",
         retired_by="building the full mask only for backends that read it",
         check_only=True,
+    ),
+)
+
+# On other devices, with ECHODRAFT_DRAFTER=0 at a breadth of 1.
+BREADTH_ONE_HOOKS = (
+    Hook(
+        target=f"{_STOCK_WORKER}._prepare_draft_tokens",
+        replacement=f"{_OURS}.stock_chains:keep_longest_branches",
+        reason="the stock drafter branches even at breadth 1, where backends expect chains",
+        flag="ECHODRAFT",
+        retired_by="true chains at breadth 1",
     ),
 )
 
