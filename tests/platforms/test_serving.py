@@ -32,7 +32,7 @@ def ngram(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def server():
-    with ngram(env=STEADY, spawn=True) as server:
+    with ngram(env=STEADY, spawn=True, graphs=True) as server:
         yield server
 
 
@@ -59,8 +59,19 @@ def assert_serves(server, plain, encode, *, overlapped):
 
 def test_it_serves_with_no_further_flag(server, plain, encode):
     assert_serves(server, plain, encode, overlapped=True)
-    assert "chains on ascend, verify widths 1/16, a length for each request" in start_line(server)
+    assert "chains on ascend, verify widths 1/2/3/6/16, one width a step" in start_line(server)
     steps = server.records("verify")
+    assert any(step["decodes"] for step in steps)
+    assert len({step["width"] for step in steps}) > 2
+    assert "npu graph: True" in server.log
+
+
+@pytest.mark.slow
+def test_without_graphs_each_request_has_its_own_length(plain, encode):
+    with ngram(env=STEADY) as server:
+        assert_serves(server, plain, encode, overlapped=True)
+        assert "verify widths 1/16, a length for each request" in start_line(server)
+        steps = server.records("verify")
     assert any(step["decodes"] for step in steps)
     assert any(len(set(step["lengths"])) > 2 for step in steps)
 

@@ -15,6 +15,9 @@ _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_win
 # Each kind's model type and shape. On the rigs, "mamba2" runs on vLLM and "short-conv" on SGLang.
 TINY_MODELS = {
     "attention": ("llama", {}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    # Attention sinks beside the window, as in gpt-oss, but with no experts.
+    "sliding-window-sinks": ("granite_swa", _SLIDING | {"attention_multiplier": 0.25}),
     "sliding-window": ("olmo3", _SLIDING),
     # vLLM has no Olmo 3 of its own, and SGLang runs this one only on an accelerator's backends.
     "sliding-window-vllm": ("exaone4", _SLIDING | {"sliding_window_pattern": "LG"}),

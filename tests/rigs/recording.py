@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 _WAITS = ("_local_scalar_dense", "nonzero", "equal")
@@ -27,9 +28,9 @@ class Graph:
 
     def replay(self):
         for launch, captured in self._launches:
-            result = launch()
-            if torch.is_tensor(captured):
-                captured.copy_(result)
+            for output, result in zip(tree_leaves(captured), tree_leaves(launch()), strict=True):
+                if torch.is_tensor(output):
+                    output.copy_(result)
 
 
 class _Operations(TorchDispatchMode):

@@ -60,15 +60,16 @@ class _OnRig(SGLangServer):
     With `spawn`, each process starts afresh and loads the plugin itself, as in production.
     """
 
-    def __init__(self, *arguments, env=None, features=(), model=None, spawn=False):
+    def __init__(self, *arguments, env=None, features=(), spawn=False, **options):
         features = features if spawn else (*features, "fork")
-        command, rig = self.launch(*arguments, features=features, model=model)
+        command, rig = self.launch(*arguments, features=features, **options)
         super().__init__(*command[len(COMMAND) :], env=rig | (env or {}))
 
     @classmethod
-    def launch(cls, *arguments, features=(), model=None):
-        """The command, and the environment that it needs."""
-        defaults = ("--model-path", model or model_path(), *cls.DEVICE, *NO_GRAPHS, *SMALL)
+    def launch(cls, *arguments, features=(), model=None, graphs=False):
+        """The command, and the environment that it needs. Only Ascend captures with `graphs`."""
+        eager = () if graphs else NO_GRAPHS
+        defaults = ("--model-path", model or model_path(), *cls.DEVICE, *eager, *SMALL)
         rig = {**cls.ENV, "RIG_FEATURES": ",".join((*cls.FEATURES, *features))}
         return [*COMMAND, *defaults, *arguments], rig
 

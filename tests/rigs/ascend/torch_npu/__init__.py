@@ -1,8 +1,8 @@
 """A pretend Ascend, under which SGLang's real NPU code runs on CPU tensors.
 
 With this folder on the path, torch loads it as it would the vendor's `torch_npu`. The vendor
-operations that a Llama and a KDA layer reach are modelled in `operations` and `kda_operations`. Any
-other can be imported, and raises when it is called.
+operations that dense models and a KDA layer reach are modelled in `operations`, `attention` and
+`kda_operations`. Any other can be imported, and raises when it is called.
 """
 
 import sys
@@ -15,7 +15,7 @@ sys.meta_path.insert(0, vendor_modules.Finder())
 
 
 def _autoload():
-    from torch_npu import kda_operations  # noqa: F401 (it registers its models)
+    from torch_npu import attention, kda_operations  # noqa: F401 (they register their models)
     from torch_npu.redirect import redirect_to_cpu
 
     redirect_to_cpu(npu)

@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+from torch_npu import graphs
+
 _MEMORY = 8 << 30
 _NAME = "Pretend Ascend"
 
@@ -29,15 +31,13 @@ class Stream(nullcontext):
         return event or Event()
 
 
-class NPUGraph:
-    def __init__(self):
-        raise NotImplementedError("the pretend Ascend cannot capture graphs")
-
-
+NPUGraph, graph = graphs.NPUGraph, graphs.graph
+is_current_stream_capturing = graphs.is_current_stream_capturing
+graph_pool_handle = object
 stream = StreamContext = device = Stream
 current_stream = default_stream = _returns(Stream())
 is_available = is_initialized = _returns(True)
-is_current_stream_capturing = _is_in_bad_fork = _returns(False)
+_is_in_bad_fork = _returns(False)
 device_count = _returns(1)
 current_device = _returns(0)
 get_device_name = _returns(_NAME)

@@ -1,4 +1,4 @@
-"""Torch models of the `sgl_kernel_npu` operations that a Llama reaches.
+"""Torch models of the `sgl_kernel_npu` operations that a dense model reaches, but attention.
 
 Each refuses what the vendor's source of August 2026, or its users' reports, show that it cannot do.
 """
@@ -6,18 +6,23 @@ Each refuses what the vendor's source of August 2026, or its users' reports, sho
 import functools
 import json
 import os
-from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
+
+from torch_npu import graphs
 
 OPERATIONS = {}
 MAX_SLOTS_A_REQUEST = 16
 
 
 def operation(function):
-    OPERATIONS[function.__name__] = function
+    @functools.wraps(function)
+    def launch(*args, **kwargs):
+        return graphs.launch(function, *args, **kwargs)
+
+    OPERATIONS[function.__name__] = launch
     return function
 
 
@@ -68,8 +73,13 @@ def mrope(positions, query, key, cos_sin_cache, head_size, **_):
 
 @operation
 def split_qkv_rmsnorm_rope(qkv, sin, cos, q_size, kv_size, head_size, **options):
-    require(options.get("q_weight") is None, "the form with a norm crashes on Qwen3")
+    require(options.get("q_bias") is options.get("k_bias") is None, "no bias is modelled")
     query, key, value = qkv.split([q_size, kv_size, kv_size], dim=-1)
+    if options.get("q_weight") is not None:
+        query, key = (
+            rms_norm(x.unflatten(1, (-1, head_size)), options[weight], options["eps"])[0].flatten(1)
+            for x, weight in ((query, "q_weight"), (key, "k_weight"))
+        )
     cos, sin = (table.reshape(len(qkv), -1)[:, : head_size // 2] for table in (cos, sin))
     return _rotate(query, cos, sin, head_size), _rotate(key, cos, sin, head_size), value
 
@@ -112,75 +122,6 @@ def cache_loc_update(rows, req_to_token, starts, ends, out):
     spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
     slots = torch.cat([req_to_token[row, start:end] for row, start, end in spans])
     out[: len(slots)] = slots
-
-
-def _attend(query, key_cache, value_cache, block_table, query_lens, kv_lens, kv_heads, scale):
-    """Paged attention that is causal from the last token back. It takes no other mask."""
-    require(key_cache.shape[1] % 128 == 0, "pages of 128")
-    outputs = []
-    queries = query.split([int(length) for length in query_lens])
-    for rows, pages, length in zip(queries, block_table.long(), map(int, kv_lens), strict=True):
-        require(len(rows) <= length <= len(pages) * key_cache.shape[1], "the table covers the KV")
-        used = pages[: -(-length // key_cache.shape[1])]
-        key, value = (
-            cache[used].flatten(0, 1)[:length].reshape(length, kv_heads, -1)
-            for cache in (key_cache, value_cache)
-        )
-        attended = functional.scaled_dot_product_attention(
-            *(x.transpose(0, 1)[None] for x in (rows, key, value)),
-            attn_mask=torch.ones(len(rows), length, dtype=torch.bool).tril(length - len(rows)),
-            scale=scale,
-            enable_gqa=True,
-        )
-        outputs.append(attended[0].transpose(0, 1))
-    return torch.cat(outputs).contiguous()
-
-
-@operation
-def flash_attention_qlens(*, query, key_cache, value_cache, block_table, out, **given):
-    lengths = given["seq_len"], given["context_lens"]
-    heads = query.view(len(query), given["num_heads"], -1)
-    attended = _attend(
-        heads,
-        key_cache,
-        value_cache,
-        block_table,
-        *lengths,
-        given["num_kv_heads"],
-        given["scale_value"],
-    )
-    out.copy_(attended.view_as(out))
-
-
-@operation
-def paged_attention(*, query, **given):
-    flash_attention_qlens(query=query, seq_len=[1] * len(query), **given)
-
-
-@operation
-def fused_infer_attention_score(query, key, value, *, block_table, input_layout, **given):
-    require(input_layout in ("BSND", "TND"), "only BSND and TND are modelled")
-    if input_layout == "BSND":
-        query_lens = [query.shape[1]] * len(query)
-    else:
-        query_lens = [end - start for start, end in pairwise([0, *given["actual_seq_lengths"]])]
-        require(sum(query_lens) == len(query), "the last query length ends at the last row")
-    kv_lens, kv_heads = given["actual_seq_lengths_kv"], given["num_key_value_heads"]
-    rows = query.reshape(-1, *query.shape[-2:])
-    attended = _attend(rows, key, value, block_table, query_lens, kv_lens, kv_heads, given["scale"])
-    return attended.view(query.shape), None
-
-
-@operation
-def fused_infer_attention_score_v2(*qkv, softmax_scale, actual_seq_qlen, actual_seq_kvlen, **given):
-    require(given["sparse_mode"] == 3, "only the causal mode is modelled")
-    return fused_infer_attention_score(
-        *qkv,
-        scale=softmax_scale,
-        actual_seq_lengths=actual_seq_qlen,
-        actual_seq_lengths_kv=actual_seq_kvlen,
-        **given,
-    )
 
 
 @operation

@@ -3,12 +3,10 @@
 import importlib
 import importlib.abc
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-_OURS = {
-    f"torch_npu.{name}"
-    for name in ("kda_operations", "npu", "operations", "redirect", "vendor_modules")
-}
+_OURS = {f"torch_npu.{path.stem}" for path in Path(__file__).parent.glob("*.py")}
 # What SGLang calls while it sets up, with no effect on a result.
 _SET_UP = {
     "torchair.get_npu_backend": lambda **_: "eager",
