@@ -43,16 +43,19 @@ def test_a_copy_outruns_the_head_with_its_kv_intact(model, head, kind):
     assert (16, False) in served.shapes
 
 
-def start_line(options):
-    return start(options, **ASCEND).start_line
+def start_without_lengths_on_the_host(options):
+    """As with the mxfp8 attention kernel, which the rig does not model."""
+    from sglang.srt.hardware_backend.npu.attention.ascend_backend import AscendAttnBackend
+
+    AscendAttnBackend.needs_cpu_seq_lens = property(lambda _: False, lambda *_: None)
+    start(options, **ASCEND)
 
 
 def test_without_lengths_on_the_host_no_other_width_is_safe(head):
-    env = JOINT | {"SGLANG_NPU_ATTN_BACKEND_NEEDS_CPU_SEQ_LENS": "0"}
     with pytest.raises(
         AssertionError, match=r"own width is safe \(without the lengths on the host"
     ):
-        forked(start_line, head("EAGLE"), env=env)
+        forked(start_without_lengths_on_the_host, head("EAGLE"), env=JOINT)
 
 
 @pytest.mark.slow

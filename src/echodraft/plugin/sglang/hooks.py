@@ -117,8 +117,31 @@ ASCEND_IMPORT_HOOKS = (
         check_only=True,
     ),
 )
+_ASCEND_BACKEND = "sglang.srt.hardware_backend.npu.attention.ascend_backend.AscendAttnBackend"
 ASCEND_HOOKS = (
     *_ASCEND_KV_HOOKS,
+    Hook(
+        target=f"{_ASCEND_BACKEND}.__init__",
+        replacement="echodraft.platforms.ascend.attention:init_backend",
+        reason="Ascend's verify attention lacks features of its decode attention, unchecked",
+        flag="ECHODRAFT_NPU",
+        retired_by="one attention operation for decode and verify steps",
+    ),
+    Hook(
+        target=f"{_ASCEND_BACKEND}.forward_extend",
+        replacement="echodraft.platforms.ascend.attention:forward_extend",
+        reason="Ascend verifies with other sliding windows and sinks than it decodes with",
+        flag="ECHODRAFT_NPU",
+        retired_by="one attention operation for decode and verify steps",
+    ),
+    Hook(
+        target="sglang.srt.hardware_backend.npu.graph_runner.npu_cudagraph_backend"
+        ".NPUCudaGraphBackend.replay_with_input_update",
+        replacement="echodraft.platforms.ascend.attention:replay_with_input_update",
+        reason="a graph's update may name the KV lengths otherwise than its attention does",
+        flag="ECHODRAFT_NPU",
+        retired_by="taking that name from the captured operation",
+    ),
     Hook(
         target="sglang.kernels.ops.speculative.cache_locs.assign_extend_cache_locs_func",
         replacement="echodraft.platforms.ascend.verify:gather_cache_locs",
