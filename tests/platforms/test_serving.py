@@ -32,7 +32,7 @@ def ngram(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def server():
-    with ngram(env=STEADY, spawn=True, graphs=True) as server:
+    with ngram("--decode-log-interval", 5, env=STEADY, spawn=True, graphs=True) as server:
         yield server
 
 
