@@ -15,8 +15,8 @@ from tests.rigs.server import Server, model_path
 RIG_ENV = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",  # on a CPU it spends minutes in a C++ compiler
     "TRITON_INTERPRET": "1",
+    "VLLM_DISABLE_COMPILE_CACHE": "1",  # it holds Inductor's output, and the rig has none
 }
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # each spawned process imports vLLM anew
 COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main")
@@ -25,8 +25,8 @@ SMALL = (
     *("--dtype", "float32", "--enforce-eager", "--served-model-name", MODEL_NAME),
     *("--max-model-len", "512", "--max-num-seqs", "4", "--kv-cache-memory-bytes", str(128 << 20)),
 )
-# An accelerator's default, less the piecewise graphs of its prefills, which need a compiler.
-GRAPHS = ("--no-enforce-eager", "--compilation-config.cudagraph_mode", "FULL_DECODE_ONLY")
+# vLLM's default, FULL_AND_PIECEWISE: full graphs for decodes, and piecewise ones for the rest.
+GRAPHS = ("--no-enforce-eager",)
 # The interpreter pays for each head of a Mamba layer.
 ONE_MAMBA_HEAD = {"mamba_expand": 1, "mamba_n_heads": 1, "mamba_d_head": 64}
 
@@ -65,8 +65,10 @@ class VLLM(Server):
 
     def steps(self, rank=0):
         """Every step so far, with each request's draft rows as the model saw them."""
-        path = Path(self._steps.name, f"{rank}.jsonl")
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return read_steps(self._steps.name, rank)
+
+    def missing_gpu_defaults(self, release):
+        return missing_gpu_defaults(self._steps.name, release)
 
     def counters(self):
         """vLLM's Prometheus counters, without the `vllm:` and the `_total`."""
@@ -78,6 +80,26 @@ class VLLM(Server):
                 if family.type == "counter"
             }
         )
+
+
+def read_steps(folder, rank=0):
+    path = Path(folder, f"{rank}.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def missing_gpu_defaults(folder, release):
+    """What a server with echodraft would do on a GPU, and by its records in `folder` has not."""
+    setup, steps = json.loads(Path(folder, "0.json").read_text()), read_steps(folder)
+    facts = {
+        f"run vLLM {release}": setup["vllm"] == release,
+        "use the graph mode FULL_AND_PIECEWISE": setup["graph_mode"] == "FULL_AND_PIECEWISE",
+        "replay piecewise graphs": any(step["pieces_replayed_before"] for step in steps),
+        "draft with Triton": "on the triton backend" in setup["speculator"],
+        "verify drafts of unequal device lengths under a full graph": any(
+            step["graph"] and step["shared_out"] and len(set(step["tokens"])) > 1 for step in steps
+        ),
+    }
+    return [fact for fact, holds in facts.items() if not holds]
 
 
 def accepted_by_step(drafts, output):

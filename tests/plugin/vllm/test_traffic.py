@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import dropwhile
 
 import pytest
 
@@ -50,6 +51,22 @@ def test_parity(attention, strength):
     assert watch.count("spec_decode_num_accepted_tokens") > watch.count("generation_tokens") / 4
     shared_out = [step for step in watch.steps() if step["shared_out"]]
     assert {(step["prefill"], step["graph"]) for step in shared_out} >= {(0, 1), (1, 0)}
+    assert any(step["piecewise"] and any(step["drafts"]) for step in shared_out)
+
+
+def test_the_default_mode_replays_piecewise_graphs_for_prompts_and_full_ones_after(attention):
+    plain, server = attention
+    assert "CUDAGraphMode.FULL_AND_PIECEWISE" in server.log
+    watch, prompt = Watch(server), prompt_ids(21, 5)
+    assert server.generate(prompt, 8, cache_salt="pieces") == plain.generate(prompt, 8)
+    # A step that ran past the end of an earlier test's request may come first.
+    first, *rest = dropwhile(lambda step: not step["prefill"], watch.steps())
+    assert (first["piecewise"], first["tokens"], first["rows"]) == (True, [21], 24)
+    assert all(step["graph"] for step in rest)
+    # The model's two attention layers split it into three pieces.
+    assert {step["pieces_replayed_before"] - first["pieces_replayed_before"] for step in rest} == {
+        3
+    }
 
 
 def test_a_seed_gives_plain_decodings_text_whatever_was_drafted(attention):

@@ -22,18 +22,22 @@ class RigPlatform(Platform):
     device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
+    simple_compile_backend = "eager"  # on a CPU, Inductor spends minutes in a C++ compiler
 
     get_attn_backend_cls = _constant("vllm_cpu_rig.attention.RigBackend")
     get_current_memory_usage = _constant(0)
     get_device_communicator_cls = _constant("vllm_cpu_rig.experts.Communicator")
     get_device_name = _constant("cpu")
     get_device_total_memory = _constant(psutil.virtual_memory().total)
+    get_pass_manager_cls = _constant("vllm_cpu_rig.graphs.NoFusions")
+    get_static_graph_wrapper_cls = _constant("vllm_cpu_rig.graphs.PiecewiseGraphs")
     graph_pool_handle = _constant((0, 1))
     import_kernels = _constant(None)
     is_pin_memory_available = _constant(False)
     is_sleep_mode_available = _constant(True)
     manual_seed_all = _constant(None)
     num_compute_units = _constant(1)
+    opaque_attention_op = _constant(True)
     set_device = _constant(None)
     support_hybrid_kv_cache = _constant(True)
     support_static_graph_mode = _constant(True)

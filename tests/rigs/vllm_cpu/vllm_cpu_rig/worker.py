@@ -1,7 +1,7 @@
 """The rig's worker. It writes down each step that the target model really runs."""
 
 # vLLM's own stand-ins for streams and events, which must be in place before the rest loads.
-import vllm.v1.worker.cpu.shm  # noqa: F401
+import vllm.v1.worker.cpu.shm
 
 # isort: split
 import contextlib
@@ -31,6 +31,8 @@ class RigWorker(gpu_worker.Worker):
         )
         set_random_seed(self.model_config.seed)
         graphs.install()
+        # Where the model is not traced, tracing vLLM's small helper functions would only cost time.
+        torch._dynamo.config.disable = not self.compilation_config.mode
         if self.model_config.is_moe:
             experts.install()
         # One program for each head of a Mamba layer, in place of one for every four channels.
@@ -55,9 +57,21 @@ class RigWorker(gpu_worker.Worker):
             gpu_worker.warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         if not self.model_config.enforce_eager:
             self.model_runner.capture_model()
+        graphs.PiecewiseGraphs.serving = True
         if folder := os.environ.get("RIG_STEPS"):
-            self._record_steps(f"{folder}/{torch.distributed.get_rank()}.jsonl")
+            path = f"{folder}/{torch.distributed.get_rank()}"
+            self._record_setup(f"{path}.json")
+            self._record_steps(f"{path}.jsonl")
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _record_setup(self, path):
+        setup = {
+            "vllm": vllm.__version__,
+            "graph_mode": self.compilation_config.cudagraph_mode.name,
+            "speculator": "; ".join(getattr(self.model_runner.speculator, "description", ())),
+        }
+        with open(path, "w") as file:
+            json.dump(setup, file)
 
     def _record_steps(self, path):
         prepare_inputs = self.model_runner.prepare_inputs
@@ -76,6 +90,8 @@ class RigWorker(gpu_worker.Worker):
                 "shared_out": self.model_runner.adaptive_verification is not None,
                 "width": descriptor.uniform_token_count,
                 "graph": descriptor.cg_mode.name == "FULL",
+                "piecewise": descriptor.cg_mode.name == "PIECEWISE",
+                "pieces_replayed_before": graphs.PiecewiseGraphs.replays,
             }
             with open(path, "a") as file:
                 print(json.dumps(step), file=file)
