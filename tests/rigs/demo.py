@@ -8,15 +8,27 @@ import json
 import shlex
 import sys
 import tempfile
+from collections.abc import Callable
+from typing import NamedTuple
 
 from benchmarks.results import add_save_option, save
 from echodraft.cli.ab_tables import print_summary
 from examples.workloads import requests, run_ab
+from patches.series import Series
 from tests.rigs import sglang, vllm
 from tests.rigs.server import engine_environment
 
 NGRAM = shlex.join(sglang.NGRAM)
 SHORT = [*requests("code edit"), *requests("prose"), *requests("mixed batch")]
+
+
+class Demo(NamedTuple):
+    bodies: list[dict]
+    flags: tuple[str, ...]
+    options: list
+    command: list[str]
+    env: dict[str, str]
+    unmet: Callable[[], list[str]] = list  # after the run: what its server should have done
 
 
 def on_sglang():
@@ -33,7 +45,9 @@ def on_sglang_npu():
 
 
 def on_vllm():
-    print("vLLM on the CPU rig, with full graphs and async scheduling, as on an accelerator.")
+    release, records = Series("vllm").version, tempfile.TemporaryDirectory()
+    print(f"vLLM {release} on the CPU rig, with its default graphs and async scheduling.")
+    print("echodraft runs as on a GPU, with the Triton drafter and device lengths.")
     print("Triton is interpreted, so go by the counts and not by the times.")
 
     def speculate(method, **options):
@@ -41,15 +55,17 @@ def on_vllm():
 
     # A GPU's defaults: the Triton drafter, and no wait for the step in flight.
     ours = speculate("echodraft", speculator_options={"async_trim": "lagged"})
+    recorded = shlex.quote(f"RIG_STEPS={records.name}")
     lookup = {"num_speculative_tokens": 8, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
     flags = (
         "no speculation:",
         f"ngram_gpu: {speculate('ngram_gpu', **lookup)}",
         f"suffix: {speculate('suffix', num_speculative_tokens=8)}",
-        f"echodraft: ECHODRAFT_BACKEND=triton ECHODRAFT_TOKEN_COST=0.1 {ours}",
+        f"echodraft: ECHODRAFT_BACKEND=triton ECHODRAFT_TOKEN_COST=0.1 {recorded} {ours}",
     )
     bodies = [*requests("code edit"), *requests("prose"), *requests("list")]
-    return bodies, flags, ["--repeats", 1, "--token-cost", 0.1], *vllm.VLLM.launch(*vllm.GRAPHS)
+    options, launch = ["--repeats", 1, "--token-cost", 0.1], vllm.VLLM.launch(*vllm.GRAPHS)
+    return bodies, flags, options, *launch, lambda: vllm.missing_gpu_defaults(records.name, release)
 
 
 DEMOS = {"sglang": on_sglang, "sglang-npu": on_sglang_npu, "vllm": on_vllm}
@@ -62,7 +78,7 @@ def main(arguments=None):
     parser.add_argument("engine", choices=DEMOS)
     add_save_option(parser)
     args = parser.parse_args(arguments)
-    bodies, flags, options, command, env = DEMOS[args.engine]()
+    bodies, flags, options, command, env, unmet = Demo(*DEMOS[args.engine]())
     sys.stdout.flush()
     with tempfile.TemporaryFile() as output:
         env = engine_environment(env)
@@ -72,6 +88,9 @@ def main(arguments=None):
     if result:  # otherwise `ab` has said what failed
         summary = json.loads(result)
         print_summary(summary)
+        if missing := unmet():
+            print(f"The server with echodraft did not {', nor '.join(missing)}.", file=sys.stderr)
+            return 1
         if args.save:
             name, results = f"demo_{args.engine.replace('-', '_')}", {k: summary[k] for k in SAVED}
             save(name, results, f"make demo ENGINE={args.engine} SAVE=1")
