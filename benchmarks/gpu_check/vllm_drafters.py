@@ -53,7 +53,7 @@ def _load(package, name):
     try:
         spec.loader.exec_module(module)
     except ImportError as error:
-        raise ImportError(f"{path} imports more than vLLM 0.35's does: {error}") from None
+        raise ImportError(f"{path} imports more than vLLM 0.36's does: {error}") from None
     finally:
         for stand_in in _IMPORTS:
             del sys.modules[stand_in]

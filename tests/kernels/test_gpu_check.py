@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import venv
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -80,7 +81,7 @@ def test_it_runs_at_toy_size_with_nothing_else_installed(tmp_path):
     }
     drafters = found["drafter_times"]
     assert [row["drafter"] for row in drafters["results"]] == ["echodraft", "ngram_gpu", "suffix"]
-    assert drafters["settings"]["vllm"]["version"] == "0.35.0"
+    assert drafters["settings"]["vllm"]["version"] == version("vllm")
     assert len(found["kda_times"]["results"][0]["ways"]) == 3
     last = found["step_times"]["results"][-1]
     assert [last[name] for name in ("context", "batch", "width", "rows")] == [8, 3, 2, 6]
