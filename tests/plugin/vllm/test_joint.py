@@ -85,6 +85,7 @@ def alone(with_head, method):
     [
         pytest.param("eagle", {}, {}, EAGER, id="eagle-eager", marks=slow),
         pytest.param("eagle", {}, LAGGED, GRAPHS, id="eagle-device-lengths"),
+        pytest.param("eagle", {}, LAGGED, {}, id="eagle-default-graphs", marks=slow),
         pytest.param(
             "mtp", {}, {}, EAGER | {"async_scheduling": False}, id="mtp-eager-sync", marks=slow
         ),
@@ -110,7 +111,7 @@ def test_a_copy_takes_fewer_steps_than_the_head_could(with_head, method, env, op
     for joint in first, again:
         assert joint.outputs == own.outputs
         torch.testing.assert_close(joint.head_kv, own.head_kv, atol=1e-3, rtol=1e-3)
-        assert all(step["graph"] for step in joint.steps) == (arguments is GRAPHS)
+        assert all(step["graph"] for step in joint.steps) == ("enforce_eager" not in arguments)
     assert len(first.steps) <= len(own.steps)
     assert len(again.steps) < NEW_TOKENS / (1 + STEPS)
 
