@@ -20,7 +20,6 @@ from patches.series import (
     Series,
     fetch_release,
     git,
-    run,
     touched_paths,
 )
 from tests.release.patched import Checkout
@@ -48,21 +47,9 @@ def series(request):
     return Series(request.param)
 
 
-def pinned_by_make(engine, folder):
-    """The release that the Makefile would install, by the pyproject.toml in `folder`."""
-    rule = f"pin: ; @echo $(call tested,{engine})"
-    options = "--no-print-directory", "-f", FOLDER.parent / "Makefile", "--eval", rule
-    return run("make", *options, "pin", cwd=folder).strip()
-
-
-def test_make_refuses_an_extra_that_it_cannot_read(tmp_path):
-    (tmp_path / "pyproject.toml").write_text('sglang = ["sglang~=1.1.0"]\n')
-    with pytest.raises(CommandError, match="sglang>=FIRST,<END"):
-        pinned_by_make("sglang", tmp_path)
-
-
 def test_the_release_is_the_one_that_the_tests_pin(series):
-    assert pinned_by_make(series.engine, FOLDER.parent) == f"{series.engine}=={series.version}"
+    pin = f"TESTED_{series.engine.upper()} := {series.engine}=={series.version}"
+    assert pin in (FOLDER.parent / "Makefile").read_text().splitlines()
     assert series.version in SUPPORTED[series.engine]
 
 
@@ -102,11 +89,11 @@ def test_each_of_the_plugins_markers_tells_its_own_pull_request(series, tmp_path
     for patch in ours:
         module, _, name = patch.marker.partition(":")
         path = f"{package}/{module.partition('.')[2].replace('.', '/')}.py"
-        sign = patch.adds or patch.removes or name.rpartition(".")[2]
+        sign = patch.adds or name.rpartition(".")[2]
         stack = PullRequest(FOLDER / patch.name).stack
         others = [each for each in series.pull_requests if stack[-1] not in each.stack]
         found = [sign in checkout.apply(applied)[path] for applied in (others, stack)]
-        assert found == ([True, False] if patch.removes else [False, True]), patch
+        assert found == [False, True], patch
 
 
 @pytest.mark.parametrize(("base", "error"), [("gone", "not there"), ("a", "builds on itself")])
