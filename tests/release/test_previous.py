@@ -1,12 +1,25 @@
-"""On the release before the supported range, the plugin refuses and says why."""
+"""Older releases: the first that is supported serves, and the one before it is refused."""
 
 import pytest
 
-from tests.release.serving import sglang_server, vllm_server
+from tests.release.serving import STEADY, assert_lossless, sglang_server, vllm_server
 from tests.rigs.environment import Environment
 from tests.rigs.server import StartupError
+from tests.rigs.vllm import GRAPHS, VLLM, speculate
 
 pytestmark = pytest.mark.slow
+
+OLDEST_VLLM = "0.35.0"
+
+
+def test_the_oldest_supported_vllm_serves_as_it_would_on_a_gpu(reference, tmp_path):
+    ours = speculate(num_speculative_tokens=4, speculator_options={"async_trim": "lagged"})
+    env = STEADY | {"ECHODRAFT_BACKEND": "triton", "RIG_WARM_UP": "1"}
+    with Environment("vllm", tmp_path / "env", echodraft=True) as environment:
+        environment.pip("install", "--no-deps", f"vllm=={OLDEST_VLLM}")
+        with environment.server(VLLM, *GRAPHS, *ours, env=env) as server:
+            assert_lossless(server, reference)
+            assert server.missing_gpu_defaults(OLDEST_VLLM) == []
 
 
 @pytest.mark.parametrize(
