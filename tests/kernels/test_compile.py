@@ -32,6 +32,7 @@ COMPILER_SPILL = 8 if triton.__version__.startswith("3.6.") else 0
         ),
         pytest.param("sm_90", {"memory_mb": 0, "max_draft_tokens": 1}, marks=pytest.mark.slow),
         pytest.param("sm_90", {"max_draft_tokens": 255}, marks=pytest.mark.slow),
+        pytest.param("sm_90", {"share": True}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
