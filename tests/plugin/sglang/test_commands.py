@@ -93,8 +93,9 @@ def test_doctor():
     assert (engine["name"], engine["supported"], engine["device"]) == ("sglang", True, "cpu")
     assert states["create_worker"] == states["NgramCorpus"] == "active"
     assert states["accept_draft_tree"] == "off"
-    # Every hook is installed, but for those of an NPU and of one option.
-    unused = [hook for hook in engine["hooks"] if hook["state"] == "not needed"]
+    # Every hook is installed, but for those of an NPU, of one option and of the stock drafter.
+    ours = [hook for hook in engine["hooks"] if "_prepare_draft_tokens" not in hook["target"]]
+    unused = [hook for hook in ours if hook["state"] == "not needed"]
     assert {hook["flag"] for hook in unused} == {"ECHODRAFT_NPU", "ECHODRAFT_TRIM"}
     assert states["move_kv_cache"] == "not needed"
     assert states["handle_request"] == states["process_input_requests"] == "active"

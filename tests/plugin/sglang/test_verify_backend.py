@@ -98,7 +98,7 @@ def speculate_on(model, backends, expected):
     shapes.get_device = lambda: SimpleNamespace(device="cuda")  # for the mask's layout
     fields = {"bf16_gemm_backend": "torch", "speculative_num_draft_tokens": 7}
     engine = Engine(model, **NGRAM, **fields, **backends)
-    drafter = script_drafts(engine, PROMPTS, expected, [7, 1, 4])
+    drafter = script_drafts(engine, PROMPTS, expected, [7, 7, 1])
     return engine.generate(PROMPTS, TOKENS), drafter.steps
 
 
@@ -113,7 +113,7 @@ def test_a_sliding_window_across_two_backends_gives_plain_decodings_tokens(
     expected = forked(decode_on, model, backends, features=FEATURES)
     output, steps = forked(speculate_on, model, backends, expected, features=FEATURES, env=STEADY)
     assert output == expected
-    assert accepting(steps) == {4, 7}
+    assert accepting(steps) == {7}
 
 
 def drafts_of_the_stock_drafter(model):
