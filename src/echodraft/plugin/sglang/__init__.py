@@ -52,7 +52,9 @@ def _extend_engine(flags: Flags) -> None:
         )
         for step, around in EARLY_STEPS.items():
             register_resolution_hook(step)(around)
-    except (ImportError, ValueError) as error:
+    except StartupError:
+        raise
+    except Exception as error:
         raise StartupError(
             f"echodraft cannot extend SGLang's argument resolution: {error}. "
             "Set ECHODRAFT=0 to run the stock engine."
