@@ -100,6 +100,7 @@ def test_requests_with_no_salt_are_apart_unless_the_flag_is_set(run, monkeypatch
     assert [each["draft_tokens_accepted"] for each in apart["results"]] == [0] * 4
     assert re.search(r"Sharing would add \d\d% at token cost 0.02", " ".join(apart["notes"]))
     assert accepted(run([twin | {"cache_salt": "a"} for twin in twins], "--json")) > 70
+    assert accepted(run([twin | {"lora_path": "a"} for twin in twins], "--json")) == 0
 
     monkeypatch.setenv("ECHODRAFT_SHARE", "1")
     shared = report(run(twins, "--json"))

@@ -17,7 +17,7 @@ import aiohttp
 from echodraft.ab.launch import ServerError
 from echodraft.ab.work import Work, on_sglang, on_vllm, read_counters, sglang_request
 from echodraft.ab.workload import Request
-from echodraft.drafting.scopes import UNSALTED
+from echodraft.drafting.scopes import UNSALTED, is_tenants_salt
 
 
 class Load(NamedTuple):
@@ -166,7 +166,7 @@ class Client:
             "model": body["model"] if body.get("model") in self._models else self._models[0],
             "stream": True,
             "stream_options": {"include_usage": True},
-            "cache_salt": digest if own else UNSALTED + digest,
+            "cache_salt": digest if is_tenants_salt(own) else UNSALTED + digest,
         }
         if self.engine != "sglang":
             return body | ours | {"return_token_ids": True}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 
 # A salt that begins so divides the prefix cache, but its requests are treated as if they had none.
-# `ab` sends such a salt with each repeat.
+# `ab` sends such a salt with each repeat, and a log gives one to a request with only an adapter.
 UNSALTED = "echodraft-unsalted-"
 
 
@@ -18,6 +18,10 @@ class Throwaway(str):
     __slots__ = ()
 
 
+def is_tenants_salt(salt: object) -> bool:
+    return bool(salt) and not str(salt).startswith(UNSALTED)
+
+
 def choose_scope(salt: object, namespace: object, share: bool, owner: Callable[[], str]) -> str:
     """The scope of a request.
 
@@ -28,6 +32,6 @@ def choose_scope(salt: object, namespace: object, share: bool, owner: Callable[[
         owner: Returns a name that only the request's own choices and its session have. In a
             server, no client may be able to choose or to guess it.
     """
-    if share or (salt and not str(salt).startswith(UNSALTED)):
+    if share or is_tenants_salt(salt):
         return json.dumps([salt or "", namespace], default=repr)
     return Throwaway(owner())

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from echodraft.drafting.scopes import UNSALTED
 from echodraft.logs.values import decoded
 
 SCOPE_KEYS = frozenset({"cache_salt", "extra_key", "lora_path", "lora_id", "lora_request"})
@@ -33,4 +34,4 @@ def scope_name(fields: dict[str, Any]) -> str:
     """The same for requests of one scope, and empty for a request that names none."""
     if fields.keys() <= {"cache_salt"}:
         return str(fields.get("cache_salt", ""))
-    return json.dumps(fields, sort_keys=True)
+    return ("" if "cache_salt" in fields else UNSALTED) + json.dumps(fields, sort_keys=True)
