@@ -163,7 +163,7 @@ def test_eager_decoding_from_the_wrong_pages_is_refused(model):
 
 def refusals_of_other_features(model_path):
     """Each feature is put on a loaded model, since the rig lacks the operations of its models."""
-    from echodraft.platforms.ascend.attention import init_backend
+    from echodraft.plugin.sglang.ascend_attention import init_backend
 
     runner = Engine(model_path, **ASCEND).model_runner
     backend, refusals = runner.attn_backend, {}
@@ -188,7 +188,7 @@ def test_what_only_decode_steps_apply_is_refused(model):
 def test_mla_verifies_with_no_window_as_it_decodes():
     from sglang.srt.model_executor.forward_mode import ForwardMode
 
-    from echodraft.platforms.ascend.attention import forward_extend
+    from echodraft.plugin.sglang.ascend_attention import forward_extend
 
     backend = SimpleNamespace(use_mla=True, is_hybrid_swa=True, use_fias_v2_bsnd=False)
     layer = SimpleNamespace(sliding_window_size=7)

@@ -122,14 +122,14 @@ ASCEND_HOOKS = (
     *_ASCEND_KV_HOOKS,
     Hook(
         target=f"{_ASCEND_BACKEND}.__init__",
-        replacement="echodraft.platforms.ascend.attention:init_backend",
+        replacement=f"{_OURS}.ascend_attention:init_backend",
         reason="Ascend's verify attention lacks features of its decode attention, unchecked",
         flag="ECHODRAFT_NPU",
         retired_by="one attention operation for decode and verify steps",
     ),
     Hook(
         target=f"{_ASCEND_BACKEND}.forward_extend",
-        replacement="echodraft.platforms.ascend.attention:forward_extend",
+        replacement=f"{_OURS}.ascend_attention:forward_extend",
         reason="Ascend verifies with other sliding windows and sinks than it decodes with",
         flag="ECHODRAFT_NPU",
         retired_by="one attention operation for decode and verify steps",
@@ -137,7 +137,7 @@ ASCEND_HOOKS = (
     Hook(
         target="sglang.srt.hardware_backend.npu.graph_runner.npu_cudagraph_backend"
         ".NPUCudaGraphBackend.replay_with_input_update",
-        replacement="echodraft.platforms.ascend.attention:replay_with_input_update",
+        replacement=f"{_OURS}.ascend_attention:replay_with_input_update",
         reason="a graph's update may name the KV lengths otherwise than its attention does",
         flag="ECHODRAFT_NPU",
         retired_by="taking that name from the captured operation",
