@@ -51,11 +51,18 @@ PREDICTION_HOOKS = (
         retired_by="a prediction field on chat requests",
     ),
     Hook(
-        target="sglang.srt.sampling.sampling_params.SamplingParams.normalize",
-        replacement=f"{_OURS}.predictions:tokenize",
-        reason="a prediction has to reach the scheduler as tokens",
+        target=f"{_MANAGERS}.tokenizer_manager.TokenizerManager.generate_request",
+        replacement=f"{_OURS}.predictions:generate_request",
+        reason="a prediction has to be checked, and to reach the scheduler as tokens",
         flag="ECHODRAFT_DRAFTER",
         retired_by="a prediction field on chat requests",
+    ),
+    Hook(
+        target="sglang.srt.entrypoints.http_server.serve_generate_request",
+        replacement=f"{_OURS}.predictions:check_before_stream",
+        reason="a stream of /generate sends its status before the request is checked",
+        flag="ECHODRAFT_DRAFTER",
+        retired_by="starting a stream's generator before its response, as the OpenAI routes do",
     ),
     Hook(
         target="sglang.srt.observability.request_logger._redact_field",

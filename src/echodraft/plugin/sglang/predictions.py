@@ -5,14 +5,15 @@ which neither the model nor the prefix cache reads. Any route may set it there, 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 from echodraft.drafting.prediction import MAX_PREDICTION_ROOM, MAX_PREDICTION_TOKENS
-from echodraft.plugin.prediction import prediction_ids
+from echodraft.plugin.prediction import CHAT_FIELD, KEY, PredictionReader, parameter_in
 
-KEY = "echodraft_prediction"
+# The drafter's histories hold int32, and it never drafts an id that is outside the vocabulary.
+_IN_THE_SCHEDULER = PredictionReader(tokenizer=None, vocab_size=1 << 31)
 
 
 def room_for_predictions(context_len: int) -> int:
@@ -21,20 +22,26 @@ def room_for_predictions(context_len: int) -> int:
 
 
 def prediction_of(req: Any, context_len: int) -> list[int]:
-    """As much of it as the request could write. SGLang's Rust front end checks none."""
-    ids = (req.sampling_params.custom_params or {}).get(KEY, [])
-    return ids[:context_len] if _are_ids(ids) else []
+    """As much of the prediction as the request could write.
+
+    SGLang's Rust and gRPC front ends check none, and the scheduler must not raise. So a request
+    whose prediction is anything but token ids is served without it, with the same output.
+    """
+    given = parameter_in(req.sampling_params.custom_params)
+    try:
+        return _IN_THE_SCHEDULER.read_parameter(given[:context_len] if type(given) is list else [])
+    except ValueError:
+        return []
 
 
 async def take_from_chat(
     original: Callable[..., Awaitable[Any]], serving: Any, request: Any, raw_request: Any
 ) -> Any:
     """Around the chat route's handler. Its request has no such field, but the body is parsed."""
-    field = None if raw_request is None else (await raw_request.json()).get("prediction")
+    field = None if raw_request is None else (await raw_request.json()).get(CHAT_FIELD)
     if field is not None:
-        encode = partial(_encode, serving.tokenizer_manager.tokenizer)
         try:
-            ids = await asyncio.to_thread(prediction_ids, field, encode)
+            ids = await asyncio.to_thread(_reader(serving.tokenizer_manager).read_chat_field, field)
         except ValueError as error:
             return serving.create_error_response(str(error))
         if ids:
@@ -42,18 +49,39 @@ async def take_from_chat(
     return await original(serving, request, raw_request)
 
 
-def tokenize(original: Callable[..., None], params: Any, tokenizer: Any) -> None:
-    """Around the step that tokenizes a request's stop strings. A `ValueError` refuses it."""
-    original(params, tokenizer)
-    given = params.custom_params.get(KEY) if isinstance(params.custom_params, dict) else None
-    if isinstance(given, str):
-        ids = prediction_ids({"type": "content", "content": given}, partial(_encode, tokenizer))
-        params.custom_params = params.custom_params | {KEY: ids}
-    elif given is not None and not _are_ids(given):
-        raise ValueError(
-            f"custom_params.{KEY} must be a text, or a list of at most {MAX_PREDICTION_TOKENS} "
-            "token ids"
-        )
+async def check_before_stream(
+    original: Callable[..., Awaitable[Any]], request: Any, raw_request: Any
+) -> Any:
+    """Around the handler of `/generate`, which sends a stream's status before it checks."""
+    if request.stream and _has_prediction(request):
+        from sglang.srt.entrypoints import http_server  # which the scheduler has no need of
+
+        try:
+            await _tokenize(request, http_server._global_state.tokenizer_manager)
+        except ValueError as error:
+            return http_server._create_error_response(error)
+    return await original(request, raw_request)
+
+
+def generate_request(
+    original: Callable[..., AsyncGenerator[Any, None]],
+    manager: Any,
+    obj: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> AsyncGenerator[Any, None]:
+    """Around the method that every route and `sglang.Engine` call. A `ValueError` refuses the whole
+    batch, before any of it is sent to the scheduler."""
+    if not _has_prediction(obj):
+        return original(manager, obj, *args, **kwargs)
+
+    async def tokenize_first() -> AsyncGenerator[Any, None]:
+        await _tokenize(obj, manager)
+        async with aclosing(original(manager, obj, *args, **kwargs)) as responses:
+            async for response in responses:
+                yield response
+
+    return tokenize_first()
 
 
 def redact(original: Callable[[str, Any], Any], name: str, value: Any) -> Any:
@@ -61,14 +89,31 @@ def redact(original: Callable[[str, Any], Any], name: str, value: Any) -> Any:
     return "<redacted>" if name == KEY else original(name, value)
 
 
-def _are_ids(value: Any) -> bool:
-    fits = isinstance(value, list) and len(value) <= MAX_PREDICTION_TOKENS
-    return fits and {*map(type, value)} <= {int} and min(value, default=0) >= 0
+def _reader(manager: Any) -> PredictionReader:
+    return PredictionReader(manager.tokenizer, manager.model_config.token_id_vocab_size)
 
 
-def _encode(tokenizer: Any, text: str) -> list[int]:
-    if tokenizer is None:
-        raise ValueError(
-            f"with no tokenizer, a prediction must be token ids in custom_params.{KEY}"
-        )
-    return list(tokenizer.encode(text, add_special_tokens=False))
+def _given_in(params: object) -> Any:
+    return parameter_in(params.get("custom_params")) if isinstance(params, dict) else None
+
+
+def _has_prediction(request: Any) -> bool:
+    """A batch has either one set of sampling parameters, or a list of them."""
+    params = request.sampling_params
+    return any(_given_in(p) is not None for p in (params if isinstance(params, list) else [params]))
+
+
+async def _tokenize(request: Any, manager: Any) -> None:
+    """Replace the request's predictions by checked ids. The caller's own objects do not change."""
+    reader, context_len = _reader(manager), manager.model_config.context_len
+
+    def with_ids(params: Any) -> Any:
+        if (given := _given_in(params)) is None:
+            return params
+        ids = reader.read_parameter(given)[:context_len]
+        return params | {"custom_params": params["custom_params"] | {KEY: ids}}
+
+    def convert(params: Any) -> Any:
+        return list(map(with_ids, params)) if isinstance(params, list) else with_ids(params)
+
+    request.sampling_params = await asyncio.to_thread(convert, request.sampling_params)
