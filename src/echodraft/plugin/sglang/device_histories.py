@@ -74,7 +74,7 @@ class DeviceHistories:
             history.tokens[req_index, : len(ids)].copy_(staged(ids, self._device), True)
             self.backend.start(req_index, ids[:known], scope_of(req, self._config.share))
             self._owners[req_index] = weakref.ref(req), req.retraction_count
-            self._added[req_index] = len(prompt) - len(req.origin_input_ids_unpadded)
+            self._added[req_index] = max(len(prompt) - len(req.origin_input_ids), 0)
             lags = req.inflight_steps > 1  # this launch is counted
             unprocessed = lags * (1 + self._config.max_draft_tokens)
             self._uncommitted[req_index] = len(ids) - known + unprocessed

@@ -16,7 +16,9 @@ from echodraft.plugin.sglang.scope import scope_of
 
 def prompt_of(req: Any, context_len: int) -> NDArray[np.int32]:
     """What the drafter may copy from, and never learns."""
-    return with_prediction(req.origin_input_ids_unpadded, prediction_of(req, context_len))
+    # The scheduler pads a prompt with media, or else may truncate one that is too long.
+    prompt = min(req.origin_input_ids_unpadded, req.origin_input_ids, key=len)
+    return with_prediction(prompt, prediction_of(req, context_len))
 
 
 def output_taught(req: Any, resumed: bool) -> int:
@@ -42,7 +44,6 @@ def _unprocessed_tokens(batch: Any) -> list[list[int]]:
 
 @dataclass
 class _History:
-    req: Any
     retractions: int
     output_length: int  # how much of the output the drafter has
 
@@ -60,30 +61,34 @@ class Histories:
 
     That one rule also covers chunked prefill, retraction and disaggregated decode. Only `update`
     waits for the device.
+
+    The drafter knows a request by its `Req` object. Clients choose the `rid`, and with several
+    front-end processes two requests may run under the same one.
     """
 
     def __init__(self, drafter: TokenBackend, share: bool) -> None:
         self._drafter, self._share = drafter, share
-        self._histories: dict[str, _History] = {}
+        self._histories: dict[Any, _History] = {}
 
     def join(self, batch: Any, resumed: bool = False) -> list[int]:
         """Finish the requests that have left. Start the new ones, and return their places."""
         started = []
         for row, req in enumerate(batch.reqs):
-            history = self._histories.get(req.rid)
-            if not (history and history.req is req and history.retractions == req.retraction_count):
-                self.finish(req.rid)
+            history = self._histories.get(req)
+            if not (history and history.retractions == req.retraction_count):
+                self._let_go(req)
                 known = output_taught(req, resumed)
                 own = prompt_of(req, batch.model_config.context_len)
                 prompt = np.concatenate((own, as_int32(req.output_ids[:known])))
-                self._drafter.start(req.rid, prompt, scope_of(req, self._share))
-                self._histories[req.rid] = _History(req, req.retraction_count, known)
+                self._drafter.start(req, prompt, scope_of(req, self._share))
+                self._histories[req] = _History(req.retraction_count, known)
                 started.append(row)
         if len(self._histories) > len(batch.reqs):
             # Aborted and retracted requests leave without notice.
-            for rid in sorted(self._histories.keys() - {req.rid for req in batch.reqs}):
-                if not self._histories[rid].req.inflight_steps:
-                    self.finish(rid)
+            running = set(batch.reqs)
+            for req in list(self._histories):
+                if req not in running and not req.inflight_steps:
+                    self._let_go(req)
         return started
 
     def catch_up(self, batch: Any) -> None:
@@ -105,21 +110,25 @@ class Histories:
         return state
 
     def finish(self, rid: str) -> None:
-        """Let a request go, if it is known. Its last tokens still enter the memory."""
-        history = self._histories.pop(rid, None)
-        if history is not None:
-            rest = history.req.output_ids_through_stop[history.output_length :]
-            self._drafter.extend(rid, list(rest))
-            self._drafter.finish(rid)
+        """Let go of the request that has finished under this id, if it is known."""
+        for req in [req for req in self._histories if req.rid == rid and req.finished()]:
+            self._let_go(req)
 
     def clear(self) -> None:
-        for rid in list(self._histories):
-            self.finish(rid)
+        for req in list(self._histories):
+            self._let_go(req)
+
+    def _let_go(self, req: Any) -> None:
+        """The request's last tokens still enter the memory."""
+        history = self._histories.pop(req, None)
+        if history is not None:
+            self._drafter.extend(req, list(req.output_ids_through_stop[history.output_length :]))
+            self._drafter.finish(req)
 
     def _extend(self, req: Any, unprocessed: list[int]) -> int:
-        history = self._histories[req.rid]
+        history = self._histories[req]
         known, processed = history.output_length, len(req.output_ids)
         fresh = [*req.output_ids[known:], *unprocessed[max(known - processed, 0) :]]
-        self._drafter.extend(req.rid, fresh)
+        self._drafter.extend(req, fresh)
         history.output_length += len(fresh)
         return history.output_length

@@ -70,8 +70,7 @@ class HostDrafter:
         host_lengths(batch.req_to_token_pool).require(batch)
         self.backend.set_corpora(self._corpora.active)
         self.backend.trees = trees
-        request_ids = [req.rid for req in batch.reqs]
-        drafts = self.backend.propose(request_ids, cost, self._config.max_draft_tokens)
+        drafts = self.backend.propose(batch.reqs, cost, self._config.max_draft_tokens)
         drafts = get_parallel().tp_group.broadcast_object(drafts, src=0)
         limits = [min(left, planner.max_draft) for left in self._state.remaining_tokens]
         self._drafts = drafts.truncated(limits)

@@ -101,8 +101,8 @@ class HostMerger:
         else:  # that has to know what was verified, so it comes with the merge
             sampled = np.array([req.sampling_params.top_k > 1 for req in batch.reqs])
         chain = HeadDrafts(tokens.cpu().numpy(), sampled=sampled, verified=verified)
-        request_ids, depth = [req.rid for req in batch.reqs], self._config.max_draft_tokens
-        drafts = self.backend.propose(request_ids, cost, depth, chain)
+        depth = self._config.max_draft_tokens
+        drafts = self.backend.propose(batch.reqs, cost, depth, chain)
         drafts = get_parallel().tp_group.broadcast_object(drafts, src=0)
         drafts = drafts.truncated([min(left, limit) for left in state.remaining_tokens])
         assert drafts.from_head is not None
