@@ -65,6 +65,13 @@ PREDICTION_HOOKS = (
         retired_by="starting a stream's generator before its response, as the OpenAI routes do",
     ),
     Hook(
+        target=f"{_MANAGERS}.tokenizer_manager.TokenizerManager._validate_token_indices_to_pool",
+        replacement=f"{_OURS}.prefill_only:refuse_scoring_with_a_head",
+        reason="with a draft head, the positions at which a prompt is to be scored are ignored",
+        flag="ECHODRAFT_DRAFTER",
+        retired_by="returning hidden states from a prefill that scores at positions",
+    ),
+    Hook(
         target="sglang.srt.observability.request_logger._redact_field",
         replacement=f"{_OURS}.predictions:redact",
         reason="a request log that is set to withhold the prompt would have the prediction",

@@ -47,7 +47,22 @@ SAMPLING_HOOKS = (
     ),
 )
 
+# Where a request ends, and what it leaves behind.
 STOP_HOOKS = (
+    Hook(
+        target=f"{_MANAGERS}.req.Req",
+        replacement=f"{_OURS}.prefill_only:Req",
+        reason="under speculation, a request with max_new_tokens=0 samples a token",
+        flag="ECHODRAFT",
+        retired_by="prefill-only requests under speculation",
+    ),
+    Hook(
+        target=f"{_MANAGERS}.req.ReqKvInfo.commit_finished",
+        replacement=f"{_OURS}.stops:commit_finished",
+        reason="a streaming session resumes from KV that its turn's last token never wrote",
+        flag="ECHODRAFT",
+        retired_by="committing a finished turn without its last token",
+    ),
     Hook(
         target=f"{_MANAGERS}.req.Req.update_finish_state",
         replacement=f"{_OURS}.stops:update_finish_state",

@@ -36,6 +36,17 @@ def update_finish_state(original: Callable[..., None], req: Any, new_accepted_le
         output.extend(later[shown:])
 
 
+def commit_finished(original: Callable[..., None], kv: Any, end: int) -> None:
+    """Around the call that keeps the KV of a streaming session's turn, which has `end` tokens.
+
+    SGLang keeps as many as have a slot. Under speculation that includes the turn's last token,
+    which may have been sampled and never computed. The next turn computes it, as in plain decoding.
+    """
+    # A recurrent model resumes from a checkpoint of its state, up to which all is computed. And
+    # what the prefix cache holds cannot be given up, as when a turn is only a prompt.
+    original(kv, end if kv.holds_mamba else max(end - 1, kv.cache_protected_len))
+
+
 def detokenize_step(original: Callable[..., str], state: Any, **arguments: Any) -> str:
     """Around the detokenizer's step. If two steps in a row end inside a character, it may take
     back its count of the text that it has sent, and then sends that text again."""
