@@ -33,4 +33,11 @@ REQUEST_HOOKS = (
         flag="ECHODRAFT",
         retired_by="the prediction as a field of SamplingParams",
     ),
+    Hook(
+        target=_PROCESS_INPUTS,
+        replacement=f"{_OURS}.streaming_input:process_inputs",
+        reason="between the turns of streaming input, a recurrent state is not rewound",
+        flag="ECHODRAFT",
+        retired_by="resuming a turn from the recurrent state of its last kept token",
+    ),
 )
