@@ -32,6 +32,7 @@ MLA_DIMS = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 16,
 }
+_FLASH_ATTENTION_VERSIONS = {8: 2, 9: 3, 10: 4}  # by the major compute capability
 _MAMBA = "vllm.model_executor.layers.mamba."
 STATE_LAYERS = {
     "Mamba2AttentionMetadataBuilder": f"{_MAMBA}mamba_mixer2.MambaMixer2",
@@ -107,7 +108,7 @@ def _vendor_modules():
     rocm = mock.MagicMock(
         **{f"on_{arch}.return_value": False for arch in ("gfx950", "gfx1250", "gfx1x", "gfx11")}
     )
-    parts = [f"flashinfer.{part}" for part in ("decode", "prefill", "utils")]
+    parts = [f"flashinfer.{part}" for part in ("autotuner", "decode", "prefill", "utils")]
     return dict.fromkeys(["flashinfer", *parts], flashinfer) | {
         "aiter": aiter,
         "vllm.platforms.rocm": rocm,
@@ -141,7 +142,7 @@ def pretend_gpu(monkeypatch, sm):
 
 def _stand_in_for_kernels(monkeypatch, module, sm):
     stand_ins = {
-        "get_flash_attn_version": lambda **_: {8: 2, 9: 3, 10: 4}[sm // 10],
+        "get_flash_attn_version": lambda **_: _FLASH_ATTENTION_VERSIONS[sm // 10],
         "get_scheduler_metadata": _schedule,
         "get_mla_metadata": lambda *_, **__: (SimpleNamespace(), None),
         "pin_host_range_buf": lambda size: None,
@@ -151,6 +152,7 @@ def _stand_in_for_kernels(monkeypatch, module, sm):
     if module.__name__.endswith(".indexer"):
         monkeypatch.setattr(module, "has_deep_gemm", lambda: True)
         monkeypatch.setattr(module, "get_paged_mqa_logits_metadata", _deep_gemm_schedule)
+        monkeypatch.setattr(module, "get_num_sms", lambda: 1)
         cuda = mock.Mock(wraps=current_platform, is_cuda=lambda: True)
         monkeypatch.setattr(module, "current_platform", cuda)
 
@@ -168,7 +170,7 @@ def bare(cls, **attributes):
     return instance
 
 
-def _layer_and_spec(cls):
+def _layer_and_spec(cls, sm):
     from vllm.model_executor.layers.attention import Attention, MLAAttention
 
     module, dtype = sys.modules[cls.__module__], torch.bfloat16
@@ -181,7 +183,7 @@ def _layer_and_spec(cls):
         layer = bare(
             MLAAttention,
             **MLA_DIMS,
-            impl=SimpleNamespace(**heads),
+            impl=SimpleNamespace(**heads, fp8_use_mixed_batch=True),
             sliding_window=None,
             prefill_backend=_PrefillBackend(),
             attn_backend=_PrefillBackend(),
@@ -191,8 +193,11 @@ def _layer_and_spec(cls):
     impl_class = getattr(module, cls.__name__.replace("MetadataBuilder", "Impl"), SimpleNamespace)
     no_window = None if cls.__name__.startswith("Flex") else (-1, -1)
     plain = {"sliding_window": no_window, "sinks": None, "_fast_verify": False}
+    plain |= {"use_fp8_extend_query": False}
     impl = SimpleNamespace() if impl_class is SimpleNamespace else bare(impl_class)
-    vars(impl).update(heads | plain)
+    vars(impl).update(
+        heads | plain, vllm_flash_attn_version=_FLASH_ATTENTION_VERSIONS.get(sm // 10)
+    )
     sharing = {"kv_sharing_target_layer_name": None, "kv_cache_update_bypass": False}
     return bare(
         Attention, impl=impl, attn_type="decoder", sliding_window=None, **sharing
@@ -209,7 +214,7 @@ def make_builder(monkeypatch, backend, sm=90, config=None, derive=lambda cls: cl
             pkgutil.resolve_name(name)
     cls = pkgutil.resolve_name(name)
     _stand_in_for_kernels(monkeypatch, sys.modules[cls.__module__], sm)
-    layer, spec = _layer_and_spec(cls)
+    layer, spec = _layer_and_spec(cls, sm)
     monkeypatch.setitem(config.compilation_config.static_forward_context, LAYER, layer)
     width = {"block_table_width": MAX_MODEL_LEN // PAGE_SIZE}
     with set_current_vllm_config(config):

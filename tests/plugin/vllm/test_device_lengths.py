@@ -87,7 +87,7 @@ def test_the_table_has_the_builders_that_we_allow():
 @pytest.mark.parametrize(
     ("path", "value", "named", "vllm_refuses"),
     [
-        ("lora_config", LoRAConfig(), "LoRA", True),
+        ("lora_config", LoRAConfig(), "LoRA", False),
         ("parallel_config.pipeline_parallel_size", 2, "pipeline", True),
         ("compilation_config.cudagraph_mode", CUDAGraphMode.PIECEWISE, "full graphs", True),
         ("compilation_config.decode_cudagraph_capture_request_sizes", [], "full graphs", True),
