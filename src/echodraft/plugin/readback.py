@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -58,13 +59,20 @@ class _Buffer:
 class Readback(Generic[_Step]):
     """A pinned ring buffer. `max_in_flight` steps may be unfinished when the next is launched.
 
-    A step is whatever the caller wants to have back with its result.
+    A step is whatever the caller wants to have back with its result. Each copy to the host is
+    made within `copy_context`, from the tensor that the context gives.
     """
 
     def __init__(
-        self, shape: tuple[int, int], max_in_flight: int, device: torch.device, pin_memory: bool
+        self,
+        shape: tuple[int, int],
+        max_in_flight: int,
+        device: torch.device,
+        pin_memory: bool,
+        copy_context: Callable[[torch.Tensor], AbstractContextManager[torch.Tensor]] = nullcontext,
     ) -> None:
         self.max_in_flight = max_in_flight
+        self._copy_context = copy_context
         # One more is being filled, and one holds the end of the last step that was read.
         self._ring = deque(_Buffer(shape, device, pin_memory) for _ in range(max_in_flight + 2))
         self._pending: deque[tuple[_Step, _Buffer]] = deque()
@@ -87,7 +95,8 @@ class Readback(Generic[_Step]):
         self._ring.rotate(-1)
         buffer.requests = None if probabilities is None else len(probabilities)
         if probabilities is not None:
-            buffer.probabilities[: buffer.requests].copy_(probabilities, non_blocking=True)
+            with self._copy_context(probabilities) as source:
+                buffer.probabilities[: buffer.requests].copy_(source, non_blocking=True)
         buffer.drafting_end, self._drafting_end = self._drafting_end, None
         buffer.ended.record()
         self._pending.append((step, buffer))

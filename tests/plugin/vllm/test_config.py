@@ -13,10 +13,11 @@ import vllm
 from vllm import ModelRegistry, envs
 from vllm.config import KVTransferConfig, ModelConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, Gemma4Config
+from vllm.platforms import current_platform
 
 from echodraft.plugin import versions
 from echodraft.plugin.hooks import Hook, StartupError
-from echodraft.plugin.vllm import draft_length, register, reports, request_hooks
+from echodraft.plugin.vllm import draft_length, probe, register, reports, request_hooks
 from echodraft.plugin.vllm.backend_table import CHOOSE_THEIR_BACKEND, OWN_MODEL_STATES
 from echodraft.plugin.vllm.draft_length import describe_capacity
 from echodraft.plugin.vllm.hooks import install_once
@@ -59,6 +60,21 @@ def test_an_unsupported_release_is_refused(monkeypatch):
     monkeypatch.setattr(versions.metadata, "version", lambda name: "0.99.0")
     with pytest.raises(StartupError, match=r"this is vllm 0\.99\.0"):
         make_config()
+
+
+def test_ascend_is_refused_with_or_without_a_head_and_by_doctor(monkeypatch, with_head):
+    model, head = with_head("eagle")
+    monkeypatch.setattr(type(current_platform), "device_type", "npu")
+    # torch knows that device only with its vendor's library.
+    monkeypatch.setattr(type(current_platform), "uses_host_device_handling", lambda _: True)
+    refusal = "does not support vLLM on Ascend.*SGLang"
+    with pytest.raises(StartupError, match=refusal):
+        make_config()
+    with pytest.raises(StartupError, match=refusal):
+        probe.start_up("npu")
+    monkeypatch.setenv("ECHODRAFT_JOINT", "1")
+    with pytest.raises(StartupError, match=refusal):
+        make_config(head | {"num_speculative_tokens": 2}, model=model, max_model_len=64)
 
 
 def test_an_unsupported_release_may_be_tried(monkeypatch, caplog_vllm, tiny_model):
@@ -282,7 +298,6 @@ def test_doctor():
 )
 def test_libdevice_is_repaired_on_an_npu_alone(monkeypatch, device, flag, repaired):
     from triton.compiler.code_generator import CodeGenerator
-    from vllm.platforms import current_platform
 
     stock = CodeGenerator.visit_Attribute
     for name in "visit_Attribute", "visit_Name":  # so that they are put back

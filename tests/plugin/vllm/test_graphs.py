@@ -5,12 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vllm.config.compilation import CUDAGraphCaptureDefaults, CUDAGraphMode
 from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 
+from echodraft.plugin.vllm import trimmer
 from echodraft.plugin.vllm.graphs import describe_server, kind_of, set_decode_graphs
 from echodraft.plugin.vllm.sizing import default_server, share_out_graphs, step_widths
 from echodraft.policy.candidates import candidates
 from echodraft.policy.shape import Graph, Shape
-from tests.rigs.vllm_worker import graph_manager, make_config
+from tests.rigs.vllm_worker import Worker, graph_manager, make_config
 
 # The most requests, the token budget, and the platform's limits on graphs.
 DEVICES = {
@@ -21,7 +23,7 @@ DEVICES = {
 }
 
 
-def managers(monkeypatch, device, speculative, loras=None, ragged=False):
+def managers(monkeypatch, device, speculative, loras=None, ragged=False, max_step_rows=None):
     """Stock speculation's, and ours, with the piecewise graphs of a compiled model."""
     requests, tokens, limits = DEVICES[device]
     monkeypatch.setattr(current_platform, "get_cudagraph_capture_defaults", lambda config: limits)
@@ -35,7 +37,7 @@ def managers(monkeypatch, device, speculative, loras=None, ragged=False):
         graph_manager(monkeypatch, make_config(speculative | method, **arguments), loras)
         for method in ({"method": "suffix"}, {})
     )
-    set_decode_graphs(ours, widths_of(ours), ragged)
+    set_decode_graphs(ours, widths_of(ours), ragged, max_step_rows)
     return stock, ours
 
 
@@ -109,6 +111,32 @@ def test_the_planner_and_the_model_know_which_graph_a_step_replays(monkeypatch, 
         for step, drafts in candidates(server, size, 16):
             graph = ours.dispatch(size, size + drafts, step.width, 0, max_query_len=17)
             assert (graph.num_tokens, kind_of(graph)) == (step.rows, step.graph)
+
+
+@pytest.mark.parametrize("vocabulary", [128256, 151936, 262144])
+def test_each_ragged_graph_of_a_b200_has_a_step_that_replays_it(monkeypatch, vocabulary):
+    max_rows = get_max_chunk_logits(vocabulary)
+    options = {"num_speculative_tokens": 16}
+    _, ours = managers(monkeypatch, "B200", options, ragged=True, max_step_rows=max_rows)
+    server = describe_server(ours, Shape.DEVICE, widths_of(ours), max_rows)
+    steps = [step for size in (1, 8, 64, 512) for step, _ in candidates(server, size, 16)]
+    assert {step.rows for step in steps if step.graph is Graph.RAGGED} == {*server.ragged_graphs}
+    assert max(server.ragged_graphs) >= max_rows
+    assert max(server.uniform_graphs[1]) == 1024
+
+
+def test_a_worker_captures_no_graph_beyond_the_samplers_chunk(monkeypatch):
+    monkeypatch.setattr(trimmer, "get_max_chunk_logits", lambda vocabulary: 20)
+    worker = Worker(monkeypatch, make_config(graphs=True), Shape.DEVICE, serves=False)
+    assert full_graphs(worker.cudagraph_manager)[0].num_tokens == 24
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("length", [8, 16])
+def test_a_shortened_draft_has_no_graph_of_the_full_width(monkeypatch, length, ragged):
+    ours, _ = managers(monkeypatch, "A100", {"num_speculative_tokens": length})
+    set_decode_graphs(ours, step_widths(8), ragged)
+    assert {g.uniform_token_count or g.max_query_len for g in full_graphs(ours)} == {1, 2, 4, 8}
 
 
 def test_a_schedule_by_batch_size_limits_the_widths(monkeypatch):

@@ -264,9 +264,15 @@ MODEL_STATES = COMMON_MODEL_STATES | {
     f"{_MODELS}.muse_spark.nvidia.model_state.MuseSparkModelState",
 }
 
+# Triton's kernels split a long context among their programs only up to this many rows a request.
+# vLLM may choose them by itself as the model loads, as for attention sinks on an A100.
+WIDEST_STEPS = {
+    f"{_V1}.triton_attn.TritonAttentionMetadataBuilder": 8,
+    f"{_V1}.triton_attn_diffkv.TritonAttentionDiffKVMetadataBuilder": 16,
+}
+
 # What is known before the model loads, when the draft length must be chosen. These backends, by
 # their names on the command line, take shorter drafts and set no limit on the longest.
-# Triton's is not among them: above 8 rows a request it no longer splits a long context.
 LONG_DRAFT_BACKENDS = {
     *("FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "CPU_ATTN"),
     *("TRITON_FLASH_ATTN", "TRITON_FLASHINFER"),
@@ -279,5 +285,7 @@ OWN_MODEL_STATES = {
     *("diffusion_gemma", "gemma4_slot", "longcat_flash_ngram"),
     *("nemotron_dllm", "qwen3_5_slot", "terratorch"),
 }
+# These are not recurrent, but their KV caches have ring buffers with room for a draft.
+MODELS_WITH_DRAFT_RINGS = {f"{_MODELS}.hy_v4_flash", f"{_MODELS}.step5"}
 # vLLM names Triton's attention for these on some GPUs, after the length has been chosen.
 CHOOSE_THEIR_BACKEND = ("gemma4",)

@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from echodraft.plugin.vllm.backend_rules import PrefillsByHostLengths, Support, qualified_name
-from echodraft.plugin.vllm.backend_table import BUILDERS, COMPOSITE, MODEL_STATES, WRAPPERS
+from echodraft.plugin.vllm.backend_table import (
+    BUILDERS,
+    COMPOSITE,
+    MODEL_STATES,
+    WIDEST_STEPS,
+    WRAPPERS,
+)
 from echodraft.policy.shape import Shape
 
 __all__ = [
@@ -12,9 +18,13 @@ __all__ = [
     "Support",
     "backend_name",
     "declares_any_batch",
+    "is_recurrent",
+    "module_of",
     "replays_gdn_states",
     "supported_shape",
+    "takes_unequal_widths",
     "unchecked_options",
+    "widest_fast_step",
 ]
 
 
@@ -39,6 +49,18 @@ def supported_shape(runner: Any) -> Support:
     )
     no_cache = Support(Shape.FIXED, "the model has no attention or state backend")
     return min(limits, key=lambda support: support.shape, default=no_cache)
+
+
+def takes_unequal_widths(runner: Any) -> bool:
+    """Whether every backend is known to take decodes of unequal widths, whatever the options."""
+    return all(_support_of(*each).shape >= Shape.RAGGED for each in _builders(runner))
+
+
+def widest_fast_step(runner: Any) -> int:
+    """The full width, or the width above which a backend changes to a slower kernel."""
+    full = int(runner.decode_query_len)
+    limits = (WIDEST_STEPS.get(qualified_name(cls), full) for _, cls in _builders(runner))
+    return min([full, *limits])
 
 
 def _builders(runner: Any) -> Iterator[tuple[Any, type]]:
@@ -114,3 +136,12 @@ def replays_gdn_states(config: Any) -> bool:
     """Whether ReplaySSM serves Gated DeltaNet layers, which it does with a kernel of their own."""
     has_gdn = hasattr(config.model_config.hf_text_config, "linear_key_head_dim")
     return bool(config.cache_config.use_replayssm) and has_gdn
+
+
+def is_recurrent(model_config: Any) -> bool:
+    return bool(model_config.is_hybrid or model_config.is_attention_free)
+
+
+def module_of(model_config: Any) -> str:
+    """The name of the module that has the model's class, or "" if a plugin gave the class."""
+    return getattr(model_config.registry.models.get(model_config.architecture), "module_name", "")

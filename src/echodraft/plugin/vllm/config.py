@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from vllm import envs
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramGPUSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
@@ -18,7 +19,6 @@ from echodraft.plugin.versions import check_engine_version
 from echodraft.plugin.vllm.draft_length import allocated_length, defer_default
 from echodraft.plugin.vllm.hooks import (
     ARGUMENT_HOOKS,
-    DEFAULT_LENGTH_HOOKS,
     ENGINE_HOOKS,
     RUNNER_MODULE,
     WORKER_HOOKS,
@@ -50,8 +50,20 @@ def tokenizer_of(model_config: Any) -> TokenizerSource:
     )
 
 
+def check_device() -> None:
+    """Ascend's platform plugin has a model runner, backends and a sampler that we never ran."""
+    if current_platform.device_type == "npu":
+        raise StartupError(
+            "echodraft does not support vLLM on Ascend NPUs, whose model runner and attention "
+            "backends it has never been checked against. Serve with SGLang, where echodraft "
+            "supports Ascend, or name one of vLLM's own speculative methods and leave "
+            "ECHODRAFT_JOINT unset."
+        )
+
+
 def check_start(spec: Any, flags: Flags) -> None:
     """What can fail before the model loads, with or without a draft head."""
+    check_device()
     if warning := check_engine_version("vllm", flags.check_version):
         logger.warning(warning)
     # The workers read the file too, but only once the model has loaded.
@@ -104,7 +116,6 @@ def _fill_defaults(spec: Any) -> None:
             # Their own options are given by draft position, and are checked against the length now.
             spec.num_speculative_tokens = DraftConfig.max_draft_tokens
         else:
-            install_once(DEFAULT_LENGTH_HOOKS)
             defer_default(spec)
     spec.model = spec.model or NgramGPUSpeculatorConfig.base_method
 
@@ -144,7 +155,7 @@ class EchodraftConfig(SpeculatorConfig):
         _CONFIGURED.set(spec)
         if (given := spec.num_speculative_tokens) is not None:
             check_integer("num_speculative_tokens", given, 1, MAX_DRAFT_TOKENS)
-        if (allocated := allocated_length(flags)) is not None:
+        if (allocated := allocated_length(spec, flags)) is not None:
             spec.num_speculative_tokens = min(allocated, given or allocated)
         _fill_defaults(spec)
         super().configure(spec)

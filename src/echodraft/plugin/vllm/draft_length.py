@@ -14,7 +14,14 @@ from echodraft.plugin.vllm.backend_table import (
     LONG_DRAFT_BACKENDS,
     OWN_MODEL_STATES,
 )
-from echodraft.plugin.vllm.backends import replays_gdn_states, unchecked_options
+from echodraft.plugin.vllm.backends import (
+    is_recurrent,
+    module_of,
+    replays_gdn_states,
+    unchecked_options,
+)
+from echodraft.plugin.vllm.disaggregation import shares_state_sized_by_draft
+from echodraft.plugin.vllm.hooks import DEFAULT_LENGTH_HOOKS, install_once
 from echodraft.plugin.vllm.sizing import LONG_DRAFT_TOKENS, SHORT_DRAFT_TOKENS, short_width
 
 # A recurrent layer holds a state for every draft token of every request, drafted or not.
@@ -24,29 +31,46 @@ _WARM_UP_WIDTHS = 7  # vLLM's warm-up runs a request to nearly this many full wi
 _COMMON_CACHES = "auto", "float", "bfloat", "fp8", "int", "nvfp4"  # the rest choose a backend
 
 
-def allocated_length(flags: Flags) -> int | None:
-    """What ECHODRAFT_MAX_DRAFT asks for. A server that starts paused keeps room to go on."""
-    if flags.max_draft == 0:
-        return None if flags.live_flags else 1
-    return flags.max_draft
+def allocated_length(spec: Any, flags: Flags) -> int | None:
+    """What ECHODRAFT_MAX_DRAFT asks for. A pause asks for none, and `set_default` deals with it.
+
+    A server that starts paused keeps room to go on, if a file of live flags could tell it to.
+    """
+    if flags.max_draft == 0 and not flags.live_flags:
+        install_once(DEFAULT_LENGTH_HOOKS)
+        spec.is_paused_for_good = True
+    return flags.max_draft or None
 
 
 def defer_default(spec: Any) -> None:
     """The scheduler's configuration does not exist yet. Until then, the length is one that no
     check on the way refuses."""
+    install_once(DEFAULT_LENGTH_HOOKS)
     spec.num_speculative_tokens = spec.num_speculative_tokens or 1
-    spec.awaits_default_length = True
+    spec.awaits_default_length = spec.length_is_default = True
+
+
+def has_default_length(vllm_config: Any) -> bool:
+    """Whether the plugin chose the draft length, with no option or flag to go by."""
+    return getattr(vllm_config.speculative_config, "length_is_default", False)
 
 
 def set_default(original: Callable[..., None], vllm_config: Any) -> None:
     """Around `VllmConfig.__post_init__`, which derives much from the length."""
-    spec = vllm_config.speculative_config
-    if spec is not None and vars(spec).pop("awaits_default_length", False):
-        spec.num_speculative_tokens = max(min(_limits(vllm_config)), head_steps(vllm_config), 1)
+    if (spec := vllm_config.speculative_config) is not None:
+        if vars(spec).pop("awaits_default_length", False):
+            spec.num_speculative_tokens = max(min(_limits(vllm_config)), head_steps(vllm_config), 1)
+        is_paused = vars(spec).pop("is_paused_for_good", False)
+        if is_paused and not shares_state_sized_by_draft(vllm_config):
+            spec.num_speculative_tokens, spec.head_steps = 1, min(head_steps(vllm_config), 1)
     original(vllm_config)
 
 
 def _limits(config: Any) -> Iterator[int]:
+    if shares_state_sized_by_draft(config):
+        # The other instance has a budget and graphs of its own, and must reach the same length.
+        yield head_steps(config) or _RECURRENT_DRAFT_TOKENS
+        return
     if replays_gdn_states(config):
         yield _GDN_REPLAY_DRAFT_TOKENS
     if schedule := config.speculative_config.num_speculative_tokens_per_batch_size:
@@ -101,8 +125,7 @@ def _pays_only_for_verified_rows(config: Any) -> bool:
     """
     flags, model, attention = flags_of(config), config.model_config, config.attention_config
     named = {attention.backend, *attention.backend_per_kind.values()} - {None}
-    module = getattr(model.registry.models.get(model.architecture), "module_name", "")
-    package, _, name = module.rpartition(".")
+    package, _, name = module_of(model).rpartition(".")
     return (
         flags.enabled
         and flags.trim
@@ -114,7 +137,7 @@ def _pays_only_for_verified_rows(config: Any) -> bool:
         and name not in OWN_MODEL_STATES
         and not name.startswith(CHOOSE_THEIR_BACKEND)
         # Some decode kernels of MLA take 8 tokens a request, and its rows are seldom free.
-        and not (model.use_mla or model.is_encoder_decoder or _is_recurrent(model))
+        and not (model.use_mla or model.is_encoder_decoder or is_recurrent(model))
         and config.cache_config.cache_dtype.startswith(_COMMON_CACHES)
         and all(backend.name in LONG_DRAFT_BACKENDS for backend in named)
         and not any(backend.is_overridden() for backend in AttentionBackendEnum)
@@ -132,6 +155,9 @@ def describe_capacity(config: Any, reserves_by_load: bool) -> list[str]:
         costs.append(f"each request holds {width} recurrent states")
         if width == 1 + head_steps(config):
             costs.append("ECHODRAFT_MAX_DRAFT buys a longer draft than the head's with more")
+    if shares_state_sized_by_draft(config):
+        length = config.num_speculative_tokens
+        costs.append(f"instances that share its KV cache need a draft length of {length} too")
     return costs
 
 
@@ -150,9 +176,5 @@ def _max_requests(scheduler: Any) -> int:
     return scheduler.max_num_active_seqs or scheduler.max_num_seqs
 
 
-def _is_recurrent(model: Any) -> bool:
-    return model.is_hybrid or model.is_attention_free
-
-
 def _keeps_a_state_for_each_token(config: Any) -> bool:
-    return _is_recurrent(config.model_config) and not config.cache_config.use_replayssm
+    return is_recurrent(config.model_config) and not config.cache_config.use_replayssm

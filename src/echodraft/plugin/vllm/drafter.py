@@ -1,6 +1,6 @@
 """Feed the drafter from a model runner's requests and batches."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,9 @@ from echodraft.drafting.preload import Preload
 from echodraft.plugin.vllm.prediction import prediction_of
 from echodraft.plugin.vllm.scope import scope_of
 
+if TYPE_CHECKING:  # it loads Triton
+    from echodraft.drafting.device.history_copy import HistoryCopy
+
 _NOTHING = np.zeros(0, np.int32)
 
 
@@ -30,20 +33,27 @@ class RunnerDrafter:
 
     The Triton backend scans a copy on the device, whose rows also have room for a prediction. The
     host backend has a copy of its own anyway.
+
+    Args:
+        context: The tokens that each row of the copy has room for, until `fit_context`. By default
+            it is the model's context.
     """
 
     def __init__(
-        self, name: str, config: ServerConfig, req_states: Any, preload: Preload | None, joint: bool
+        self,
+        name: str,
+        config: ServerConfig,
+        req_states: Any,
+        preload: Preload | None,
+        joint: bool,
+        context: int | None = None,
     ) -> None:
         history = TokenHistory(req_states.all_token_ids.gpu, req_states.total_len.gpu)
+        self._source, self._context = history, context or req_states.max_model_len
         self._share = config.share
         self._copy = None
         if name == "triton":
-            from echodraft.drafting.device.history_copy import HistoryCopy
-
-            # No prediction is longer than the context.
-            spare = max(MAX_PREDICTION_TOKENS - req_states.max_model_len, 0)
-            self._copy = HistoryCopy(history, MAX_PREDICTION_ROOM - spare)
+            self._copy = self._make_copy()
             history = self._copy.history
         self.backend: Any = make_device_backend(name, config, history, preload, joint=joint)
         # At most this many of each request's tokens are news to the drafter.
@@ -53,6 +63,22 @@ class RunnerDrafter:
     @property
     def device_bytes(self) -> int:
         return int(self.backend.device_bytes + (self._copy.device_bytes if self._copy else 0))
+
+    def fit_context(self, context: int) -> None:
+        """Make the copy anew for another context. No request may be running, and the drafter's
+        graphs must be captured afterwards."""
+        if self._copy is not None and context != self._context:
+            self._context = context
+            self._copy = self._make_copy()
+            self.backend.resize(self._copy.history)
+
+    def _make_copy(self) -> "HistoryCopy":
+        from echodraft.drafting.device.history_copy import HistoryCopy
+
+        tokens, lengths = self._source
+        spare = max(MAX_PREDICTION_TOKENS - tokens.shape[1], 0)  # none is longer than the context
+        source = TokenHistory(tokens[:, : self._context], lengths)
+        return HistoryCopy(source, MAX_PREDICTION_ROOM - spare)
 
     def clear_memory(self) -> None:
         if self._has_learned:

@@ -11,7 +11,7 @@ from vllm.config.compilation import CUDAGraphMode, decode_cudagraph_capture_max_
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
 
 from echodraft.plugin.vllm import head_steps
-from echodraft.plugin.vllm.sizing import head_batch_sizes, largest_graph, plan_graphs
+from echodraft.plugin.vllm.sizing import head_batch_sizes, largest_graph, largest_step, plan_graphs
 from echodraft.policy.shape import Graph, Server, Shape
 
 
@@ -28,19 +28,25 @@ def has_decode_graphs(manager: Any) -> bool:
     return bool(manager._decode_descs)
 
 
-def set_decode_graphs(manager: Any, widths: Sequence[int], ragged: bool) -> None:
-    """Have the manager capture `widths`, and variable-length graphs if `ragged`."""
+def set_decode_graphs(
+    manager: Any, widths: Sequence[int], ragged: bool, max_step_rows: int | None = None
+) -> None:
+    """Have the manager capture `widths`, and variable-length graphs if `ragged`.
+
+    `max_step_rows` limits a step with drafts, so a larger graph would never replay.
+    """
     if not has_decode_graphs(manager):
         return
     config, stock = manager.vllm_config, _uniform_sizes(manager._capture_descs[CUDAGraphMode.FULL])
     limit = decode_cudagraph_capture_max_tokens(config.compilation_config)
+    limit = min(limit, largest_step(manager.max_num_reqs, widths[-1], max_step_rows))
     max_rows = largest_graph(stock, manager.max_num_reqs, limit)
     # That grid ends at a multiple of the full width, just short of `max_rows`.
     grid = config.get_varlen_decode_cudagraph_token_sizes(widths[-1])[:-1] if ragged else None
     graphs = plan_graphs(stock, widths, manager.decode_max_reqs, max_rows, grid)
-    if (steps := head_steps(config)) and (
-        most := min(max_rows // (1 + steps), manager.max_num_reqs)
-    ):
+    steps = head_steps(config)
+    most = min(max_rows // (1 + steps), manager.max_num_reqs)
+    if steps and most and 1 + steps in widths:
         graphs.uniform[1 + steps] = head_batch_sizes(
             config.compilation_config.decode_cudagraph_capture_request_sizes,
             config.compilation_config.prefill_cudagraph_capture_token_sizes,

@@ -43,7 +43,7 @@ JOINT_ARGUMENT_HOOKS = (
     ),
 )
 
-# Applied as the arguments are read, if they give no draft length.
+# Applied as the arguments are read, if they give no draft length or the flags give 0.
 DEFAULT_LENGTH_HOOKS = (
     Hook(
         target="vllm.config.vllm.VllmConfig.__post_init__",
@@ -160,6 +160,21 @@ WORKER_HOOKS = (
         retired_by="the graph's descriptor as a field of InputBatch",
     ),
     Hook(
+        target=f"{_RUNNER}.prepare_inputs",
+        replacement=f"{_OURS}.exact_lengths:prepare_inputs",
+        reason="a draft that is cut short can reach a prefill path, whose context lengths async "
+        "scheduling overstates",
+        flag="ECHODRAFT",
+        retired_by="keeping every decode on the backends' decode paths",
+    ),
+    Hook(
+        target="vllm.v1.worker.gpu_worker.Worker.disable_extensible_kv_cache",
+        replacement=f"{_OURS}.speculator:disable_extensible_kv_cache",
+        reason="a speculator is not told that the memory profile will size the KV cache after all",
+        flag="ECHODRAFT",
+        retired_by="settling the extensible KV cache before the model runner is made",
+    ),
+    Hook(
         target=f"{_RUNNER}.sample_tokens",
         replacement=f"{_OURS}.runner:sample_tokens",
         reason="a speculator cannot add to a step's output",
@@ -181,6 +196,17 @@ WORKER_HOOKS = (
         flag="ECHODRAFT",
         retired_by="an engine call that resets a speculator's state",
         adds=True,
+    ),
+)
+# Applied on vLLM 0.35, in a worker that exchanges recurrent states through NIXL.
+NIXL_HOOKS = (
+    Hook(
+        target="vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker"
+        ".NixlBaseConnectorWorker.add_remote_agent",
+        replacement=f"{_OURS}.disaggregation:add_remote_agent",
+        reason="the handshake accepts a peer whose recurrent states were sized for another draft",
+        flag="ECHODRAFT",
+        retired_by="vLLM 0.36, whose handshake compares the states' shapes",
     ),
 )
 TRIM_HOOKS = (

@@ -20,7 +20,6 @@ from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.vllm import JOINT_METHODS, config
 from echodraft.plugin.vllm.draft_length import allocated_length, defer_default
-from echodraft.plugin.vllm.hooks import DEFAULT_LENGTH_HOOKS, install_once
 from echodraft.plugin.vllm.trimming import read_async_trim
 
 _SPECULATORS = "echodraft.plugin.vllm.joint_speculator"
@@ -91,12 +90,10 @@ def join_head(original: Callable[..., Any], arguments: Any, *args: Any, **kwargs
     steps = check_integer(
         "num_speculative_tokens", spec.num_speculative_tokens, 1, MAX_DRAFT_TOKENS
     )
-    length = allocated_length(flags)
+    length = allocated_length(spec, flags)
     spec.custom_method = _METHODS[type(spec.speculator_config)]
     spec.head_steps = min(steps, length or steps)  # the attribute is pickled with the fields
-    spec.length_is_default = length is None
     if length is None:
-        install_once(DEFAULT_LENGTH_HOOKS)
         defer_default(spec)
     else:
         spec.num_speculative_tokens = length

@@ -138,7 +138,8 @@ class DraftLengths:
                 indices = self._indices(request_ids)
                 if self._blind:  # the scheduler may have left a request out since
                     indices[self._last_steps[indices] == number] = FINISHED
-                self.planner.record(indices, result.probabilities)
+                longest = self.planner.server.widths[-1] - 1  # the buffers may have room for more
+                self.planner.record(indices, result.probabilities[:, :longest])
             if result.seconds is not None and step is not None:
                 self.planner.observe(Timing(step, result.seconds, result.drafting_seconds))
                 if head_events is not None:

@@ -18,6 +18,9 @@ def find_device() -> str:
 
 def start_up(device: str) -> str:
     """Returns the backend that would draft."""
+    from echodraft.plugin.vllm.config import check_device
+
+    check_device()  # before the imports, which need vLLM's own model runner
     from echodraft.plugin.vllm.speculator import choose_backend
 
     flags = read_flags()

@@ -22,12 +22,14 @@ class Reservation:
     """A long draft gets only what neither a prefill nor another request wants.
 
     Attributes:
+        widths: Those that a step may have, and the full one, for which vLLM makes grammar masks.
         grammars: The requests that had one in the last step.
         max_draft: The flag, as it is now.
     """
 
     def __init__(self, vllm_config: Any, widths: Sequence[int], max_draft: int | None) -> None:
-        self.widths = widths
+        self.widths = sorted({*widths, vllm_config.uniform_decode_query_len})
+        self._step_widths = widths
         self.max_draft = max_draft
         self._head_width = 1 + head_steps(vllm_config)  # which a head alone would always have
         self.grammars = 0
@@ -62,7 +64,9 @@ class Reservation:
             and scheduled.total_num_scheduled_tokens >= budget
             and any(count > 1 for request, count in tokens.items() if request not in drafts)
         ):  # so the budget has cut a prefill short
-            width = widest_within(self.widths, min(width, budget * _DECODE_SHARE / len(tokens)))
+            width = widest_within(
+                self._step_widths, min(width, budget * _DECODE_SHARE / len(tokens))
+            )
         length = min(scheduled.num_spec_tokens_to_schedule, max(width, self._head_width) - 1)
         if self.max_draft is not None:
             length = min(length, self.max_draft)
@@ -83,5 +87,5 @@ class Reservation:
     def _width(self, scheduler: Any, free_tokens: int) -> int:
         if scheduler.kv_cache_manager.usage > _MAX_KV_USAGE:
             free_tokens = 0
-        width = reserved_width(self.widths, len(scheduler.running), free_tokens, self._least)
-        return widest_within(self.widths, min(width, _MAX_MASKS / max(self.grammars, 1)))
+        width = reserved_width(self._step_widths, len(scheduler.running), free_tokens, self._least)
+        return widest_within(self._step_widths, min(width, _MAX_MASKS / max(self.grammars, 1)))

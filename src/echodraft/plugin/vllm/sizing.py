@@ -121,11 +121,13 @@ def plan_graphs(
         grid.append(max_rows)
         ragged = sorted({grid[math.ceil(len(grid) * n / count) - 1] for n in range(1, count + 1)})
         return Graphs(_beside_ragged(most, 2 * count - len(ragged)), ragged)
-    if len(stock) == 1 and max(stock) > SHORT_DRAFT_TOKENS + 1 and len(most) <= count:
-        # Stock has a graph for nearly each batch size that so wide a step can have.
+    # At a long draft, stock has a graph for nearly each batch size that so wide a step can have.
+    is_long = max(stock) > SHORT_DRAFT_TOKENS + 1
+    if len(stock) == 1 and (is_long or max(stock) > widths[-1]) and len(most) <= count:
         return Graphs(share_out_graphs(most, 2 * count, _WIDTH_ONE_SHARE_OF_ALL), [])
+    kept = {width: [*sizes] for width, sizes in stock.items() if width <= widths[-1]}
     narrow = share_out_graphs({w: n for w, n in most.items() if w not in stock}, count)
-    return Graphs(narrow | {width: [*sizes] for width, sizes in stock.items()}, [])
+    return Graphs(narrow | kept, [])
 
 
 def _beside_ragged(max_requests: Mapping[int, int], budget: int) -> dict[int, list[int]]:
@@ -183,6 +185,14 @@ def largest_graph(stock: Mapping[int, Sequence[int]], max_requests: int, limit: 
     """The rows of stock's largest decode graph, before they were rounded down to its width."""
     rounded_up = max((sizes[-1] + 1) * width - 1 for width, sizes in stock.items())
     return min(rounded_up, max_requests * max(stock), limit)
+
+
+def largest_step(max_requests: int, widest: int, max_step_rows: int | None) -> int:
+    """The rows of a graph that holds any step. `max_step_rows` limits only those with drafts."""
+    if max_step_rows is None:
+        return max_requests * widest
+    padded = math.ceil(max_step_rows / _STRIDE) * _STRIDE
+    return min(max(padded, max_requests), max_requests * widest)
 
 
 def _stock_grid(most: int) -> list[int]:

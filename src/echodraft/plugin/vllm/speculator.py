@@ -1,6 +1,7 @@
 """The speculator of Model Runner V2."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,12 @@ from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import describe_memory, shared_preload
 from echodraft.plugin.ranks import require_same_flags, take_from_first_rank
 from echodraft.plugin.readback import Readback
-from echodraft.plugin.vllm import flags_of, head_steps
+from echodraft.plugin.vllm import flags_of, head_steps, is_ours
 from echodraft.plugin.vllm.config import LOSSLESS_METHODS, tokenizer_of
 from echodraft.plugin.vllm.device_lengths import DeviceLengths
 from echodraft.plugin.vllm.drafter import RunnerDrafter
 from echodraft.plugin.vllm.hooks import SAMPLING_HOOKS, install_once
+from echodraft.plugin.vllm.host_copies import copy_context
 from echodraft.plugin.vllm.lengths import DraftLengths, Launched, Orders
 from echodraft.plugin.vllm.trimming import Trimming, has_random_drafts
 from echodraft.policy.planner import Planner
@@ -35,6 +37,24 @@ def choose_backend(asked: str | None, device_type: str) -> str:
     if asked == "triton" and not HAS_TRITON:
         raise StartupError("vLLM found no working Triton here: set ECHODRAFT_BACKEND=host")
     return asked or ("triton" if HAS_TRITON and device_type == "cuda" else "host")
+
+
+def _is_context_fitted_after_profile(vllm_config: Any) -> bool:
+    """With `--max-model-len -1`, vLLM lowers the context to fit what its profile leaves free.
+
+    An extensible KV cache is then measured again after the warm-up. So the drafter's token history,
+    which takes gigabytes at a model's full context, can stay out of the profile.
+    """
+    is_fitted = vllm_config.model_config.original_max_model_len == -1
+    return is_fitted and bool(vllm_config.cache_config.enable_extensible_kv_cache)
+
+
+def disable_extensible_kv_cache(original: Callable[..., None], worker: Any) -> None:
+    """Around the worker's method. The profile that follows must see the whole token history."""
+    original(worker)
+    runner = worker.model_runner
+    if is_ours(worker.vllm_config) and runner.speculator is not None:
+        runner.speculator.drafter.fit_context(runner.req_states.max_model_len)
 
 
 class EchodraftSpeculator(BaseSpeculator):
@@ -50,7 +70,7 @@ class EchodraftSpeculator(BaseSpeculator):
         enable_adaptive_verification: Whether the command asked for that, so that vLLM trims.
         device_lengths: Gets the confidences, where the plugin has the device share out totals.
         skipped_head: Whether a sure copy saved a draft head's later passes in the last step.
-        description: Clauses for the start-up line.
+        copy_context: Within which each copy to the host must be made.
     """
 
     skipped_head = False
@@ -78,7 +98,9 @@ class EchodraftSpeculator(BaseSpeculator):
         preload = shared_preload(
             flags, partial(tokenizer_of, vllm_config.model_config), self._group
         )
-        self.drafter = RunnerDrafter(backend, config, req_states, preload, self.head_steps > 0)
+        context = 1 if _is_context_fitted_after_profile(vllm_config) else None
+        joint = self.head_steps > 0
+        self.drafter = RunnerDrafter(backend, config, req_states, preload, joint, context)
         self._shape = (req_states.max_num_reqs, self._depth)
         self.num_valid_draft_tokens = torch.zeros(self._shape[0], dtype=torch.int32, device=device)
         self._no_confidences = torch.zeros(self._shape, device=device)
@@ -89,14 +111,22 @@ class EchodraftSpeculator(BaseSpeculator):
         self._lengths: DraftLengths | None = None
         self.device_lengths: DeviceLengths | None = None
         in_flight = vllm_config.max_concurrent_batches - 1
-        self._readback: Readback[Launched] = Readback(self._shape, in_flight, device, PIN_MEMORY)
+        self.copy_context = copy_context(device)
+        self._readback: Readback[Launched] = Readback(
+            self._shape, in_flight, device, PIN_MEMORY, self.copy_context
+        )
         head = f" with {self.head_steps} steps of the {spec.method} head," * bool(self.head_steps)
-        self.description = (
+        self._settings = (
             f"up to {self._depth} draft tokens{head} on the {backend} backend, token cost "
             f"{'measured' if flags.token_cost is None else flags.token_cost}, "
-            f"{describe_memory(flags, preload)}",
-            f"{self.drafter.device_bytes / 2**20:.0f} MiB of device memory in all",
+            f"{describe_memory(flags, preload)}"
         )
+
+    @property
+    def description(self) -> tuple[str, str]:
+        """Clauses for the start-up line."""
+        size = self.drafter.device_bytes / 2**20
+        return self._settings, f"{size:.0f} MiB of device memory in all"
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """The drafter's graphs depend on none of the target's."""

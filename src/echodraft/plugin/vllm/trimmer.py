@@ -3,7 +3,7 @@
 import logging
 import statistics
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from vllm.distributed.parallel_state import get_dp_group, get_pp_group
@@ -12,10 +12,16 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logit
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.ranks import require_same_flags
 from echodraft.plugin.vllm import device_lengths, flags_of, graphs, head_steps
-from echodraft.plugin.vllm.backends import Support, supported_shape
+from echodraft.plugin.vllm.backends import (
+    Support,
+    supported_shape,
+    takes_unequal_widths,
+    widest_fast_step,
+)
 from echodraft.plugin.vllm.data_parallel import Vote, agree_on_width
-from echodraft.plugin.vllm.draft_length import least_width, token_budget
-from echodraft.plugin.vllm.hooks import TRIM_HOOKS, install_once
+from echodraft.plugin.vllm.disaggregation import nixl_misses_state_sizes
+from echodraft.plugin.vllm.draft_length import has_default_length, least_width, token_budget
+from echodraft.plugin.vllm.hooks import NIXL_HOOKS, TRIM_HOOKS, install_once
 from echodraft.plugin.vllm.lengths import DraftLengths, Lengths
 from echodraft.plugin.vllm.profiling import time_dummy_step
 from echodraft.plugin.vllm.scheduled import cut, reshape_dummy, scheduled_drafts
@@ -28,6 +34,8 @@ from echodraft.policy.profile import take_profile
 from echodraft.policy.shape import Server, Shape
 
 logger = logging.getLogger("vllm.echodraft")
+
+_Limit = TypeVar("_Limit", Support, int)
 
 _SHAPES = {
     Shape.UNIFORM: "one width a step",
@@ -44,6 +52,7 @@ class Trimmer:
         device_lengths: If the device shares out totals.
         lengths: Plans the steps, once the warm-up is over, on the stage that drafts.
         is_ragged: Whether the step in hand is to replay no graph of one width, whatever its widths.
+        needs_exact_lengths: Whether a step of unequal widths must wait for true context lengths.
     """
 
     server: Server
@@ -56,31 +65,37 @@ class Trimmer:
         self.trimming = choose_trimming(self._config, self._flags.trim, waiting_is_free)
         if self.trimming.is_ours:
             install_once(TRIM_HOOKS)
+        if nixl_misses_state_sizes(self._config):
+            install_once(NIXL_HOOKS)
         self.device_lengths: device_lengths.DeviceLengths | None = None
         self.lengths: DraftLengths | None = None
-        self.is_ragged = False
+        self.is_ragged = self.needs_exact_lengths = False
         self._reason = ""
         self._refusal: str | None = None  # of device lengths
         self._serving = self._agrees = False
         self._timed: Candidate | None = None
         self._last_length = 0
         self._head_steps = head_steps(self._config)
-        self._max_draft = self._config.num_speculative_tokens
+        self._max_draft = self._longest_draft = self._config.num_speculative_tokens
         self._limits: tuple[int | None, float | None] | None = None
         self._verified: dict[str, int] = {}  # at most, in the step in hand
 
     def before_backends(self, runner: Any, kv_cache_config: Any) -> None:
+        if runner.speculator is not None:  # vLLM may have fitted the context to its memory
+            runner.speculator.drafter.fit_context(runner.req_states.max_model_len)
         if self.trimming.is_ours:
             self._refusal = device_lengths.switch_on_backends(runner, kv_cache_config)
 
     def after_backends(self, runner: Any, is_profiling: bool) -> None:
         """Choose the shape, and ask for its graphs."""
         config, manager = self._config, runner.cudagraph_manager
-        support = supported_shape(runner)
+        support, widest = supported_shape(runner), widest_fast_step(runner)
+        is_async = config.scheduler_config.async_scheduling
+        self.needs_exact_lengths = is_async and not takes_unequal_widths(runner)
         if self.trimming.is_ours:
             config.speculative_config.enable_adaptive_verification = False
         if not is_profiling and config.parallel_config.pipeline_parallel_size > 1:
-            support = _least_of_all_stages(support)
+            support, widest = _least_of_all_stages(support), _least_of_all_stages(widest)
         shape, self._reason = support
         if self.trimming.is_ours and shape is Shape.FIXED:
             self.trimming = Trimming.STOCK_SHAPE
@@ -102,8 +117,12 @@ class Trimmer:
         if shape is not Shape.DEVICE:
             max_rows = max(max_rows, runner.max_num_reqs * least_width(config))
         max_rows = self._max_rows = min(max_rows, token_budget(config.scheduler_config))
-        widths = step_widths(runner.decode_query_len, self._head_steps)
-        graphs.set_decode_graphs(manager, widths, ragged=shape is Shape.DEVICE)
+        if widest < runner.decode_query_len and self._may_shorten_the_draft():
+            self._longest_draft = max(widest - 1, self._head_steps)
+        # An instance that only prefills may verify no draft, whatever its length.
+        widest = min(1 + self._longest_draft, runner.decode_query_len)
+        widths = step_widths(widest, min(self._head_steps, widest - 1))
+        graphs.set_decode_graphs(manager, widths, shape is Shape.DEVICE, max_rows)
         self.server = graphs.describe_server(manager, shape, widths, max_rows)
         if shape is Shape.DEVICE:
             manager.adaptive_groups = runner.attn_groups
@@ -125,7 +144,11 @@ class Trimmer:
         if self.device_lengths is not None:
             mode = "the worker sets each step's total and never waits, the device shares it out"
         refusal = f"; {self._refusal} rules out device lengths" if self._refusal else ""
-        return f"{mode}: {_SHAPES[self.server.shape]} ({self._reason}){refusal}"
+        description = f"{mode}: {_SHAPES[self.server.shape]} ({self._reason}){refusal}"
+        if self._is_shortened:
+            cause = "the attention backend splits a long context only up to that length"
+            return f"{description}; drafts stop at {self._longest_draft} tokens, because {cause}"
+        return description
 
     def start(self, runner: Any) -> None:
         """Call it once the warm-up is over, on all ranks."""
@@ -147,7 +170,7 @@ class Trimmer:
         """Take the flags as they are now. The buffers and graphs stay as start-up made them."""
         if (max_draft, token_cost) == self._limits:
             return
-        self._limits, allocated = (max_draft, token_cost), self._config.num_speculative_tokens
+        self._limits, allocated = (max_draft, token_cost), self._longest_draft
         self._max_draft = allocated if max_draft is None else min(max_draft, allocated)
         if runner.speculator is None:
             return
@@ -165,6 +188,10 @@ class Trimmer:
         self.is_ragged = False
         if not scheduled.total_num_scheduled_tokens:
             return scheduled
+        if self._is_shortened and (scheduled.scheduled_new_reqs or not self._serving):
+            # The warm-up's requests, and those that join with one token to go, have the full width.
+            drafts = scheduled.scheduled_spec_decode_tokens
+            scheduled = cut(scheduled, dict.fromkeys(drafts, self._longest_draft))
         if not self._serving:
             return self._fit_warm_up(scheduled)
         if self.trimming is Trimming.SCHEDULER:
@@ -178,7 +205,7 @@ class Trimmer:
         if each is None:
             assert self.device_lengths is not None
             self.device_lengths.total, self.is_ragged = total, True
-            self._verified = dict.fromkeys(limits, total)
+            self._verified = dict.fromkeys(limits, min(total, self._longest_draft))
             return scheduled
         if self.server.shape is Shape.UNIFORM:
             widest = 1 + min(limits.values(), default=0)
@@ -216,9 +243,18 @@ class Trimmer:
                 del token_ids[length:]
             self._last_length = max(each)
 
+    @property
+    def _is_shortened(self) -> bool:
+        return bool(self._longest_draft < self._config.num_speculative_tokens)
+
+    def _may_shorten_the_draft(self) -> bool:
+        """A length that the command gives is kept, as are those of a schedule by batch size."""
+        schedule = self._config.speculative_config.num_speculative_tokens_per_batch_size
+        return has_default_length(self._config) and not schedule
+
     def _check_that_a_head_loses_nothing(self) -> None:
         spec, steps = self._config.speculative_config, self._head_steps
-        if 0 < steps < spec.num_speculative_tokens and spec.length_is_default:
+        if 0 < steps < spec.num_speculative_tokens and has_default_length(self._config):
             raise StartupError(
                 f"ECHODRAFT_JOINT=1 would have every step verify {spec.num_speculative_tokens} "
                 f"draft tokens in place of the head's {steps}, because {self._reason}. Set "
@@ -276,8 +312,8 @@ def _require_same_flags_beyond_the_stage(config: Any) -> None:
         require_same_flags(flags_of(config), get_dp_group())
 
 
-def _least_of_all_stages(support: Support) -> Support:
+def _least_of_all_stages(limit: _Limit) -> _Limit:
     group = get_pp_group()
-    stages = [support] * group.world_size
-    torch.distributed.all_gather_object(stages, support, group=group.cpu_group)
+    stages = [limit] * group.world_size
+    torch.distributed.all_gather_object(stages, limit, group=group.cpu_group)
     return min(stages)
