@@ -163,6 +163,8 @@ def test_eager_decoding_from_the_wrong_pages_is_refused(model):
 
 def refusals_of_other_features(model_path):
     """Each feature is put on a loaded model, since the rig lacks the operations of its models."""
+    from sglang.srt.runtime_context import get_context
+
     from echodraft.plugin.sglang.ascend_attention import init_backend
 
     runner = Engine(model_path, **ASCEND).model_runner
@@ -175,6 +177,9 @@ def refusals_of_other_features(model_path):
         with mock.patch.object(owner, feature, True), pytest.raises(StartupError) as refusal:
             init_backend(lambda *_: None, backend, runner)
         refusals[feature] = str(refusal.value)
+    get_context().override("test", disaggregation_mode="prefill")
+    with mock.patch.object(backend, "use_alibi", True):
+        init_backend(lambda *_: None, backend, runner)  # a prefill server verifies nothing
     return refusals
 
 

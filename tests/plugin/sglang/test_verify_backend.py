@@ -151,10 +151,12 @@ def refusal_of_a_hidden_window(options):
     return str(refusal.value)
 
 
-def test_both_workers_check_the_window_of_the_loaded_model(head, tmp_path):
+def test_every_worker_checks_the_window_of_the_loaded_model(head, tmp_path):
     model = {"model_path": save_tiny_model(tmp_path, "sliding-window")}
+    stock = {"ECHODRAFT_DRAFTER": "0"}
     refusals = (
         forked(refusal_of_a_hidden_window, NGRAM | model, features=FEATURES),
+        forked(refusal_of_a_hidden_window, NGRAM | model, features=FEATURES, env=stock),
         with_head(refusal_of_a_hidden_window, head("EAGLE") | model, features=["gpu_attention"]),
     )
     for refusal in refusals:
@@ -170,6 +172,8 @@ def test_both_workers_check_the_window_of_the_loaded_model(head, tmp_path):
         (("aiter", "wave"), {}, "--speculative-attention-mode decode"),
         (("fa3", "flashinfer"), {}, None),
         (("fa3", "flashinfer"), {"layer": 7}, "--speculative-attention-mode decode"),
+        (("flashinfer", "fa3"), {}, None),
+        (("flashinfer", "fa3"), {"layer": 7}, "--speculative-attention-mode decode"),
         (("aiter", "aiter"), {}, None),
         (("aiter", "aiter"), {"unified": False}, "SGLANG_AITER_UNIFIED_VERIFY"),
     ],

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.cuda_graph_config import Backend as GraphBackend
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_disagg, get_exec
 
 from echodraft.plugin.hooks import StartupError
 
@@ -34,7 +34,8 @@ def init_backend(
             "attention takes its KV lengths from the host."
         )
         backend.needs_cpu_seq_lens = True
-    if not backend.is_draft_worker and (obstacle := _obstacle(backend, model_runner)):
+    verifies = not backend.is_draft_worker and get_disagg().disaggregation_mode != "prefill"
+    if verifies and (obstacle := _obstacle(backend, model_runner)):
         raise StartupError(
             f"echodraft cannot give plain decoding's tokens on Ascend: {obstacle}, or serve this "
             "model without --speculative-algorithm."

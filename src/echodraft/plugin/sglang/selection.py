@@ -94,7 +94,7 @@ def _prepare_ngram() -> type | None:
     on_ascend = _prepare_verify()
     from echodraft.plugin.sglang.sampling import describe_sampling
 
-    hooks.install_now(output_hooks.CAPTURE_HOOKS)
+    hooks.install_now(output_hooks.CAPTURE_HOOKS + worker_hooks.BACKEND_CHECK_HOOKS)
     if read_flags().drafter:
         hooks.install_now(worker_hooks.WORKER_HOOKS + draft_hooks.RELAY_HOOKS)
         hooks.install_now(worker_hooks.WORKER_OVERRIDES)

@@ -1,7 +1,7 @@
 """Verify on an attention backend that computes what plain decoding does, or refuse to start."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import (
@@ -50,6 +50,12 @@ def check_sliding_window(model_runner: Any) -> None:
         _refuse(name, _window_obstacles(model_runner, name, windows))
 
 
+def check_ngram_worker(original: Callable[[Any], None], worker: Any) -> None:
+    """Around the NGRAM worker's `init_attention_backends`, whoever drafts."""
+    original(worker)
+    check_sliding_window(worker.model_runner)
+
+
 def _refuse(name: str, obstacles: Iterator[str]) -> None:
     if obstacle := next(obstacles, None):
         raise StartupError(
@@ -76,8 +82,8 @@ def _obstacles(config: Any, name: str, is_mla: bool) -> Iterator[str]:
 
 def _window_obstacles(model_runner: Any, name: str, windows: set[int]) -> Iterator[str]:
     decoder = attention_backends()[1]
-    # FlashInfer decodes with the model's window, which for a few models is not that of its layers.
-    other_window = decoder == "flashinfer" and windows != {model_runner.sliding_window_size}
+    # FlashInfer attends with the model's window, which for a few models is not that of its layers.
+    other_window = "flashinfer" in (name, decoder) and windows != {model_runner.sliding_window_size}
     if name != decoder and (decoder in _SHORT_WINDOW or name == "aiter" or other_window):
         yield (
             f"{decoder} decodes with another sliding window, so the tokens would differ from "

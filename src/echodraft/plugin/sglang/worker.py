@@ -18,7 +18,6 @@ from echodraft.plugin.sglang.graph_budget import GraphBudget
 from echodraft.plugin.sglang.graphs import StepRunners, is_ragged
 from echodraft.plugin.sglang.profiling import DummySteps
 from echodraft.plugin.sglang.shapes import allowed_shapes, check_ragged_mode
-from echodraft.plugin.sglang.verify_backend import check_sliding_window
 from echodraft.policy.planner import Plan
 from echodraft.policy.profile import Profile
 from echodraft.policy.shape import Graph, Shape, Step
@@ -42,7 +41,6 @@ class EchodraftWorker(DraftingWorker, NGRAMWorker):
 
     def init_attention_backends(self) -> None:
         super().init_attention_backends()
-        check_sliding_window(self.model_runner)
         shapes = allowed_shapes(self.model_runner, self._flags.trim)
         check_ragged_mode(shapes.not_ragged)
         if shapes.shape is Shape.RAGGED:

@@ -122,6 +122,17 @@ STOCK_CHAIN_HOOKS = (
     ),
 )
 
+# With either drafter.
+BACKEND_CHECK_HOOKS = (
+    Hook(
+        target=f"{_STOCK_WORKER}.init_attention_backends",
+        replacement=f"{_OURS}.verify_backend:check_ngram_worker",
+        reason="a backend may verify with another sliding window than the server decodes with",
+        flag="ECHODRAFT",
+        retired_by="one meaning of a sliding window's size in all backends",
+    ),
+)
+
 # On other devices, with ECHODRAFT_DRAFTER=0 at a breadth of 1.
 BREADTH_ONE_HOOKS = (
     Hook(
