@@ -14,13 +14,12 @@ import torch
 from echodraft.flags import Flags, by_name
 from echodraft.plugin.hooks import StartupError
 
-# The ranks have just met in one of the engine's own collectives.
-_PATIENCE = timedelta(minutes=5)
+_JUST_MET = timedelta(minutes=5)  # for ranks that come from one of the engine's own collectives
 # Only the first rank reads the memory file, and each machine checks its own release.
 _MAY_DIFFER = "ECHODRAFT_MEMORY_FILE", "ECHODRAFT_CHECK_VERSION"
 
 
-def require_same_flags(flags: Flags, group: Any) -> None:
+def require_same_flags(flags: Flags, group: Any, patience: timedelta = _JUST_MET) -> None:
     """Raise `StartupError` unless all ranks of either engine's `GroupCoordinator` have `flags`.
 
     Ranks that were launched separately, as on several machines, each read their own environment.
@@ -37,7 +36,7 @@ def require_same_flags(flags: Flags, group: Any) -> None:
     store.set(f"{meeting}/{me}", json.dumps(mine))
     for other in range(1, group.world_size) if me == 0 else [0]:
         try:
-            store.wait([f"{meeting}/{other}"], _PATIENCE)
+            store.wait([f"{meeting}/{other}"], patience)
         except torch.distributed.DistStoreError:
             raise StartupError(
                 f"echodraft runs on rank {group.ranks[me]}, but has not heard from rank "

@@ -29,6 +29,7 @@ def ab(tmp_path, records, *arguments, env=None):
 def test_ab_on_running_servers(plain, server, tmp_path):
     chat = {"messages": [{"role": "user", "content": "Name a colour."}], "group": "chat"}
     records = [{"prompt": EDIT, "group": "edit", "repeats": 1}, chat | {"max_tokens": 12}]
+    records[1]["cache_salt"] = "a tenant"
     urls = "--url", plain.url, "--url", server.url
     groups = ab(tmp_path, records, *urls, "--repeats", 2, "--max-tokens", TOKENS)
     base, ours = groups["edit"].values()

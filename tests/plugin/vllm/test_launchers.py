@@ -55,9 +55,9 @@ def groups(size):
 
 
 def meet(members, *flags):
-    """Each rank's error, or `None`. Ranks past the last of `flags` stay away."""
+    """Each rank's error, or `None`."""
     with ThreadPoolExecutor(len(flags)) as pool:
-        pairs = zip(flags, members, strict=False)
+        pairs = zip(flags, members, strict=True)
         calls = [pool.submit(ranks.require_same_flags, *pair) for pair in pairs]
     return [call.exception() for call in calls]
 
@@ -74,11 +74,9 @@ def test_ranks_that_were_launched_with_different_flags_are_refused():
         assert "different values of ECHODRAFT_MEMORY_MB, ECHODRAFT_LIVE_FLAGS." in str(error)
 
 
-def test_a_rank_that_does_not_run_echodraft_is_named(monkeypatch):
-    monkeypatch.setattr(ranks, "_PATIENCE", timedelta(milliseconds=50))
-    [error] = meet(groups(2), Flags())
-    assert isinstance(error, StartupError)
-    assert "has not heard from rank 5" in str(error)
+def test_a_rank_that_does_not_run_echodraft_is_named():
+    with pytest.raises(StartupError, match="has not heard from rank 5"):
+        ranks.require_same_flags(Flags(), groups(2)[0], timedelta(milliseconds=50))
 
 
 def test_one_broadcast_overwrites_tensors_of_any_types():

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from vllm import SamplingParams
+from vllm.distributed.aux_output_connector.object_store import aux_object_cache_salt
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.request import Request
@@ -24,13 +25,18 @@ def request(request_id="r", **fields):
     return Request(request_id, [1, 2], SamplingParams(max_tokens=1), None, **fields)
 
 
-def in_a_worker(request, share):
+def configured(monkeypatch, share):
+    monkeypatch.setenv("ECHODRAFT_SHARE", str(share))
+    return make_config()
+
+
+def in_a_worker(request, config):
     data = NewRequestData.from_request(request, (), [1])
-    return scope_of(pickle.loads(pickle.dumps(data)), share)
+    return scope_of(pickle.loads(pickle.dumps(data)), config)
 
 
-def test_the_salt_and_the_adapter_set_a_shared_scope():
-    make_config()
+def test_the_salt_and_the_adapter_set_a_shared_scope(monkeypatch):
+    apart, sharing = configured(monkeypatch, 0), configured(monkeypatch, 1)
     callers = [
         {},
         {"cache_salt": "a"},
@@ -39,22 +45,33 @@ def test_the_salt_and_the_adapter_set_a_shared_scope():
         {"lora_request": LoRARequest("a", 1, "/two")},
         {"lora_request": LoRARequest("a", 1, "/one"), "cache_salt": "a"},
     ]
-    scopes = [in_a_worker(request(name, **fields), True) for name in "xy" for fields in callers]
+    scopes = [in_a_worker(request(name, **fields), sharing) for name in "xy" for fields in callers]
     assert len(set(scopes)) == len(callers)
-    assert in_a_worker(request("z", cache_salt="a"), False) == scopes[1]
-    unknown = {scope_of(SimpleNamespace(req_id="r"), True) for _ in range(2)}
+    assert in_a_worker(request("z", cache_salt="a"), apart) == scopes[1]
+    unknown = {scope_of(SimpleNamespace(req_id="r"), sharing) for _ in range(2)}
     assert len(unknown - set(scopes)) == 2
 
 
 def test_a_request_with_no_salt_keeps_a_scope_that_its_id_does_not_give_away():
-    make_config()
+    apart = make_config()
     session = request(arrival_time=1.0, session_id="s")
-    scope = in_a_worker(session, False)
+    scope = in_a_worker(session, apart)
     assert isinstance(scope, Throwaway)
-    assert in_a_worker(request(arrival_time=2.0, session_id="s"), False) != scope
-    assert in_a_worker(request("other", arrival_time=1.0), False) != scope
+    assert in_a_worker(request(arrival_time=2.0, session_id="s"), apart) != scope
+    assert in_a_worker(request("other", arrival_time=1.0), apart) != scope
     session.arrival_time = 3.0  # as more streaming input sets it
-    assert in_a_worker(session, False) == scope
+    assert in_a_worker(session, apart) == scope
+
+
+def test_the_salt_that_vllm_adds_for_stored_outputs_is_no_tenants():
+    config = make_config()
+    config.aux_output_config = SimpleNamespace(enabled=True, object_key_prefix="run")
+    unsalted, first, second = (
+        in_a_worker(request(cache_salt=aux_object_cache_salt("run", salt)), config)
+        for salt in (None, "a", "a")
+    )
+    assert isinstance(unsalted, Throwaway)
+    assert first == second
 
 
 def test_a_request_with_no_salt_is_not_drafted_from_a_strangers_answer(tiny_server):

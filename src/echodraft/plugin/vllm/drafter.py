@@ -12,7 +12,7 @@ from echodraft.drafting.backend import (
     TokenHistory,
     make_device_backend,
 )
-from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.prediction import (
     MAX_PREDICTION_ROOM,
     MAX_PREDICTION_TOKENS,
@@ -20,7 +20,6 @@ from echodraft.drafting.prediction import (
 )
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.vllm.prediction import prediction_of
-from echodraft.plugin.vllm.scope import scope_of
 
 if TYPE_CHECKING:  # it loads Triton
     from echodraft.drafting.device.history_copy import HistoryCopy
@@ -42,7 +41,7 @@ class RunnerDrafter:
     def __init__(
         self,
         name: str,
-        config: ServerConfig,
+        config: DraftConfig,
         req_states: Any,
         preload: Preload | None,
         joint: bool,
@@ -50,7 +49,6 @@ class RunnerDrafter:
     ) -> None:
         history = TokenHistory(req_states.all_token_ids.gpu, req_states.total_len.gpu)
         self._source, self._context = history, context or req_states.max_model_len
-        self._share = config.share
         self._copy = None
         if name == "triton":
             self._copy = self._make_copy()
@@ -89,12 +87,12 @@ class RunnerDrafter:
         """Before the next draft. A sleeping engine has unmapped the drafter's tables."""
         self._clears = True
 
-    def start(self, req_index: int, request: Any) -> None:
+    def start(self, req_index: int, request: Any, scope: str) -> None:
         """A resumed request starts anew, with what it has generated as part of its prompt."""
         prompt = text = request.prefill_token_ids
         if (prediction := prediction_of(request.sampling_params)) is not None:
             text = with_prediction(prompt, prediction)
-        scope, self._unread[req_index] = scope_of(request, self._share), 0
+        self._unread[req_index] = 0
         if self._copy is not None:
             inserted = _NOTHING if prediction is None else text[len(prompt) :]
             self._copy.start(req_index, len(prompt), inserted)

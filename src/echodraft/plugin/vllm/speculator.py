@@ -26,6 +26,7 @@ from echodraft.plugin.vllm.drafter import RunnerDrafter
 from echodraft.plugin.vllm.hooks import SAMPLING_HOOKS, install_once
 from echodraft.plugin.vllm.host_copies import copy_context
 from echodraft.plugin.vllm.lengths import DraftLengths, Launched, Orders
+from echodraft.plugin.vllm.scope import scope_of
 from echodraft.plugin.vllm.trimming import Trimming, has_random_drafts
 from echodraft.policy.planner import Planner
 
@@ -77,7 +78,7 @@ class EchodraftSpeculator(BaseSpeculator):
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         flags, spec = flags_of(vllm_config), vllm_config.speculative_config
-        self._group = get_tp_group()
+        self._config, self._group = vllm_config, get_tp_group()
         require_same_flags(flags, self._group)
         self._req_states = req_states
         self.max_draft = self._depth = spec.num_speculative_tokens
@@ -152,7 +153,7 @@ class EchodraftSpeculator(BaseSpeculator):
         return self._lengths
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
-        self.drafter.start(req_index, new_req_data)
+        self.drafter.start(req_index, new_req_data, scope_of(new_req_data, self._config))
         self.num_valid_draft_tokens[req_index].zero_()
         if self._lengths is not None:
             self._lengths.planner.forget(req_index)

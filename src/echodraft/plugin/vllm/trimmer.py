@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch.distributed.constants import default_pg_timeout
 from vllm.distributed.parallel_state import get_dp_group, get_pp_group
+from vllm.distributed.utils import get_cpu_distributed_timeout_or_none
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 
 from echodraft.plugin.hooks import StartupError
@@ -306,10 +308,12 @@ class Trimmer:
 def _require_same_flags_beyond_the_stage(config: Any) -> None:
     """The speculator has compared its tensor-parallel ranks. Elastic ranks join at any time."""
     parallel = config.parallel_config
+    # Another rank may still be compiling its model, so it gets as long as a collective gives it.
+    patience = get_cpu_distributed_timeout_or_none() or default_pg_timeout
     if parallel.pipeline_parallel_size > 1:
-        require_same_flags(flags_of(config), get_pp_group())
+        require_same_flags(flags_of(config), get_pp_group(), patience)
     if ranks_run_in_step(config) and not parallel.enable_elastic_ep:
-        require_same_flags(flags_of(config), get_dp_group())
+        require_same_flags(flags_of(config), get_dp_group(), patience)
 
 
 def _least_of_all_stages(limit: _Limit) -> _Limit:
