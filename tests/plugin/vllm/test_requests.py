@@ -7,13 +7,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from vllm import SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import BatchChatCompletionRequest
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
+from vllm.v1.worker.gpu.states import RequestState
 
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.prediction import MAX_PREDICTION_TOKENS
 from echodraft.plugin.prediction import KEY
 from echodraft.plugin.vllm import METHOD, prediction
+from echodraft.plugin.vllm.drafter import RunnerDrafter
 from tests.rigs.request_fuzz import Route, fuzz, openai_routes
 from tests.rigs.vllm import MODEL_NAME
 
@@ -126,3 +130,12 @@ def test_the_async_engine_tokenizes_off_its_event_loop(engine):
 def test_the_worker_reads_what_no_front_end_checked(extra_args, tokens):
     ids = prediction.prediction_of(SimpleNamespace(extra_args=extra_args))
     assert (0 if ids is None else len(ids)) == tokens
+
+
+def test_the_triton_drafter_takes_an_unchecked_prediction_that_is_longer_than_the_context():
+    states = RequestState(2, 64, 64, 4, 256, torch.device("cpu"), 1, True)
+    config = ServerConfig(max_draft_tokens=4, memory_mb=1)
+    drafter = RunnerDrafter("triton", config, states, None, joint=False)
+    params = SimpleNamespace(extra_args={KEY: np.ones(1000, np.int32).tobytes()})
+    drafter.start(0, SimpleNamespace(prefill_token_ids=[1, 2, 3], sampling_params=params), "")
+    assert 64 < drafter._copy.inserted[0] < 1000

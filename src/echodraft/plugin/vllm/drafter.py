@@ -91,7 +91,8 @@ class RunnerDrafter:
         """A resumed request starts anew, with what it has generated as part of its prompt."""
         prompt = text = request.prefill_token_ids
         if (prediction := prediction_of(request.sampling_params)) is not None:
-            text = with_prediction(prompt, prediction)
+            # Only the Python front end refuses one that is longer than the context.
+            text = with_prediction(prompt, prediction[: self._context])
         self._unread[req_index] = 0
         if self._copy is not None:
             inserted = _NOTHING if prediction is None else text[len(prompt) :]
