@@ -7,6 +7,8 @@ from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from sglang.srt.tokenizer.ergo_tokenizer import ErgoTokenizer
 
+from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.sglang import rust_front_end, selection
 from echodraft.plugin.streams import Replay
 from tests.plugin import stream_cases as cases
 from tests.rigs import answers, spelling
@@ -99,6 +101,21 @@ def test_stock_sglang_loses_a_sentence_that_comes_with_a_call(front_end):
     )
     assert answers.SENTENCE not in stock.content
     assert ours.content == answers.SENTENCE
+
+
+@pytest.mark.parametrize("parser", rust_front_end.NEED_SINGLE_TOKENS)
+def test_a_rust_parser_that_needs_single_tokens_is_refused(front_end, monkeypatch, parser):
+    def start(tool_parser, ours=True):
+        front_end.configure(tool_parser=tool_parser)
+        front_end.speculate(ours)
+        selection.publish(lambda **_: None, role="tokenizer")
+
+    start(parser)
+    monkeypatch.setenv("SGLANG_RUST_SERVER", "1")
+    start("qwen")
+    start(parser, ours=False)
+    with pytest.raises(StartupError, match=f"parser {parser}: .* Unset SGLANG_RUST_SERVER"):
+        start(parser)
 
 
 @pytest.mark.slow

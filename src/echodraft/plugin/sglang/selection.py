@@ -15,6 +15,7 @@ from echodraft.plugin.sglang import (
     hooks,
     joint_hooks,
     output_hooks,
+    rust_front_end,
     stream_hooks,
     worker_hooks,
 )
@@ -44,6 +45,7 @@ def publish(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Around the call that gives a process its configuration and its role."""
     context = original(*args, **kwargs)
     if kwargs["role"] == "tokenizer" and we_draft(get_spec().speculative_algorithm):
+        rust_front_end.check_parser()
         prepare_front_end()
     return context
 
