@@ -72,7 +72,8 @@ class JointSpeculator(EchodraftSpeculator):
     def sources(self, batch: Any) -> NDArray[Any]:
         """Which of the drafts being verified are the head's: [requests, K]. The host has them once
         it has the step's output, whose copy is queued next."""
-        sources: NDArray[Any] = async_copy_to_np(self._from_head[batch.idx_mapping])
+        with self.copy_context(self._from_head[batch.idx_mapping]) as from_head:
+            sources: NDArray[Any] = async_copy_to_np(from_head)
         return sources
 
     def prepare_propose(
