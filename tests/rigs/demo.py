@@ -63,7 +63,8 @@ def on_vllm():
         f"suffix: {speculate('suffix', num_speculative_tokens=8)}",
         f"echodraft: ECHODRAFT_BACKEND=triton ECHODRAFT_TOKEN_COST=0.1 {recorded} {ours}",
     )
-    bodies = [*requests("code edit"), *requests("prose"), *requests("list")]
+    # Only in the mixed batch has the device more than one request to share a step's rows among.
+    bodies = [*SHORT, *requests("list")]
     options, launch = ["--repeats", 1, "--token-cost", 0.1], vllm.VLLM.launch(*vllm.GRAPHS)
     return bodies, flags, options, *launch, lambda: vllm.missing_gpu_defaults(records.name, release)
 
