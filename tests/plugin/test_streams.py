@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from echodraft.plugin.streams import TOKENS_PER_TURN, Replay, rerouted
+from echodraft.plugin.streams import Replay, rerouted
 
 
 class Letters(Replay):
@@ -61,7 +61,7 @@ def test_the_deltas_do_not_depend_on_the_outputs(text, cuts, interval):
 def test_a_backlog_lets_other_streams_run():
     async def order_of_ending():
         ended = []
-        for text in "a" * 2 * TOKENS_PER_TURN, "b":
+        for text in "a" * 2 * Replay.tokens_per_turn, "b":
             task = asyncio.create_task(deltas_of([text]))
             task.add_done_callback(lambda task: ended.append(task.result()[0].text))
         while len(ended) < 2:

@@ -13,9 +13,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-# A stream with a backlog lets the event loop serve the others after this many tokens.
-TOKENS_PER_TURN = 64
-
 
 class Delta(NamedTuple):
     """One output of plain decoding. `per_token` has the entries that belong to `token_ids`."""
@@ -31,6 +28,9 @@ class Replay(ABC):
 
     Both engines send the first token at once, and then every `interval` tokens.
     """
+
+    # A stream with a backlog lets the event loop serve the others after this many tokens.
+    tokens_per_turn = 64
 
     def __init__(self, interval: int) -> None:
         self.token_ids: list[int] = []
@@ -64,7 +64,7 @@ class Replay(ABC):
             is_due = self._sent == 0 or len(self.token_ids) - self._sent >= self._interval
             if is_due and not self.holds_back():
                 yield self._take_unsent(None)
-            if count % TOKENS_PER_TURN == 0:
+            if count % self.tokens_per_turn == 0:
                 await asyncio.sleep(0)
         if finish is not None:
             self.token_ids.extend(token_ids[running:])

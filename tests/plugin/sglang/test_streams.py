@@ -82,6 +82,16 @@ def test_an_aborted_stream_has_each_token_once(front_end, lags):
     assert (answer.content.strip(), answer.finish_reason) == (answers.SENTENCE, "abort")
 
 
+def test_a_stop_string_that_is_spelled_out_is_held_back_beside_a_stop_pattern(front_end):
+    front_end.configure(**cases.PARSERS)
+    stop, before = answers.SENTENCE, spelling.encode(front_end.tokenizer, "<think>a</think>b")
+    letters = [token for each in stop for token in spelling.encode(front_end.tokenizer, each)]
+    assert len(letters) > len(spelling.encode(front_end.tokenizer, stop)) + 2
+    body = request_body(CHAT, tools=None, stop=[stop], stop_regex=["never+"])
+    chunks = front_end.stream(CHAT, body, Script(before + letters, seed=1), ours=True)
+    assert assemble(chunks).content == "b"
+
+
 def test_a_chat_with_no_tools_is_left_alone(front_end, monkeypatch):
     monkeypatch.delattr(Replay, "split")
     front_end.configure(tool_parser="qwen")

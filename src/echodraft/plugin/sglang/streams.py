@@ -29,7 +29,7 @@ from echodraft.plugin.streams import Delta, Replay, rerouted
 
 # The sampling parameters that decide a stream's deltas.
 _STREAM_PARAMS = (
-    *("stop", "no_stop_trim", "stream_interval"),
+    *("stop", "stop_regex", "no_stop_trim", "stream_interval"),
     *("skip_special_tokens", "spaces_between_special_tokens"),
 )
 # Enough of a prompt's text to hold the tokens that the detokenizer takes as context.
@@ -79,13 +79,25 @@ async def _replay(outputs: Any, manager: Any, inputs: Any) -> AsyncIterator[dict
     prompt_tail = _prompt_tail(inputs, manager.tokenizer)
     given = (manager.preferred_sampling_params or {}) | inputs.sampling_params
     choices: dict[int, _Choice] = {}
+    params = None
     async with aclosing(outputs):
         async for output in outputs:
+            params = params or _stream_params(given, manager.tokenizer)  # SGLang has checked them
             if (index := output.get("index", 0)) not in choices:
-                choices[index] = _Choice(manager, given, prompt_tail)
+                choices[index] = _Choice(manager, params, prompt_tail)
             choice = choices[index]
             async for delta in choice.split_output(output):
                 yield choice.output_of(delta, output)
+
+
+def _stream_params(given: dict[str, Any], tokenizer: Any) -> Any:
+    params = SamplingParams(**{name: given[name] for name in _STREAM_PARAMS if name in given})
+    params.normalize(tokenizer)
+    # A pattern widens the window in which the scheduler looks for the start of a stop string. A
+    # token has at least one byte, so a window wider than this would find nothing more.
+    longest = max((len(stop.encode(errors="replace")) for stop in params.stop_strs), default=0)
+    params.stop_regex_max_len = min(params.stop_regex_max_len, longest)
+    return params
 
 
 def _prompt_tail(inputs: Any, tokenizer: Any) -> list[int]:
@@ -145,10 +157,10 @@ class _StopWatcher(Req):
 
 
 class _Choice(Replay):
-    def __init__(self, manager: Any, given: dict[str, Any], prompt_tail: list[int]) -> None:
-        params = SamplingParams(**{name: given[name] for name in _STREAM_PARAMS if name in given})
-        params.normalize(manager.tokenizer)
+    def __init__(self, manager: Any, params: Any, prompt_tail: list[int]) -> None:
         super().__init__(params.stream_interval or get_serving().stream_interval)
+        if params.stop_str_max_len > self.tokens_per_turn:
+            self.tokens_per_turn = 1  # SGLang's search is quadratic in a stop string's length
         self._detokenizer = _Detokenizer(manager.tokenizer, params, prompt_tail)
         self._stops = _StopWatcher(manager.tokenizer, params, self.token_ids)
         self._is_incremental = manager.incremental_streaming_output
