@@ -41,7 +41,7 @@ def on_sglang():
 def on_sglang_npu():
     print("SGLang's NPU code on the pretend Ascend. The times are a CPU's, not an NPU's.")
     flags = "no speculation:", f"stock drafter: ECHODRAFT_DRAFTER=0 {NGRAM}", f"echodraft: {NGRAM}"
-    return SHORT, flags, ["--repeats", 1], *sglang.SGLangOnAscend.launch()
+    return SHORT, flags, ["--repeats", 1], *sglang.SGLangOnAscend.launch(graphs=True)
 
 
 def on_vllm():
