@@ -51,6 +51,20 @@ def test_instances_reach_one_default_length(monkeypatch, hybrid, arguments, flag
     assert describe_capacity(config, True)[-1].endswith("need a draft length of 3 too")
 
 
+@pytest.mark.parametrize(
+    ("name", "extra", "length"),
+    [
+        ("SimpleCPUOffloadConnector", {}, 1),
+        ("OffloadingConnector", {}, 1),
+        ("OffloadingConnector", {"spec_name": "FSOffloadingSpec"}, 3),
+    ],
+)
+def test_offloading_to_an_instances_own_memory_sets_no_length(hybrid, name, extra, length):
+    budget = {"max_num_seqs": 256, "max_num_batched_tokens": 512}
+    config = make_config(**hybrid, **budget, kv_transfer_config=connector(name, **extra))
+    assert config.num_speculative_tokens == length
+
+
 def test_a_paused_instance_keeps_the_length_that_the_command_gives(monkeypatch, hybrid):
     monkeypatch.setenv("ECHODRAFT_MAX_DRAFT", "0")
     config = make_config({"num_speculative_tokens": 5}, **hybrid, kv_transfer_config=connector())

@@ -12,13 +12,21 @@ from echodraft.plugin.vllm.backend_table import MODELS_WITH_DRAFT_RINGS
 from echodraft.plugin.vllm.backends import is_recurrent, module_of
 
 _NIXL = "NixlConnector", "NixlPushConnector"
+_IN_MEMORY = "CPUOffloadingSpec"
 
 
 def shares_state_sized_by_draft(config: Any) -> bool:
     model, transfer = config.model_config, config.kv_transfer_config
-    if transfer is None or not transfer.is_kv_transfer_instance:
+    if transfer is None or not transfer.is_kv_transfer_instance or _stays_local(transfer):
         return False
     return is_recurrent(model) or module_of(model) in MODELS_WITH_DRAFT_RINGS
+
+
+def _stays_local(transfer: Any) -> bool:
+    """Whether the connector only offloads to this instance's own host memory."""
+    if transfer.kv_connector == "OffloadingConnector":
+        return bool(transfer.get_from_extra_config("spec_name", _IN_MEMORY) == _IN_MEMORY)
+    return bool(transfer.kv_connector == "SimpleCPUOffloadConnector")
 
 
 def nixl_misses_state_sizes(config: Any) -> bool:

@@ -55,7 +55,8 @@ def disable_extensible_kv_cache(original: Callable[..., None], worker: Any) -> N
     original(worker)
     runner = worker.model_runner
     if is_ours(worker.vllm_config) and runner.speculator is not None:
-        runner.speculator.drafter.fit_context(runner.req_states.max_model_len)
+        with worker._maybe_get_memory_pool_context("runtime"):  # so that sleep frees it
+            runner.speculator.drafter.fit_context(runner.req_states.max_model_len)
 
 
 class EchodraftSpeculator(BaseSpeculator):
