@@ -93,7 +93,8 @@ def test_engine_versions(monkeypatch, version, supported):
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
-def test_the_patches_are_for_the_first_supported_release(engine):
+def test_the_patches_are_for_the_tested_release(engine):
     supported, release = versions.SUPPORTED[engine], Path("patches", engine, "RELEASE").read_text()
-    assert f">={release.strip()}" in map(str, supported)
+    assert release.strip() in supported
+    assert f"TESTED_{engine.upper()} := {engine}=={release}" in Path("Makefile").read_text()
     assert supported.prereleases

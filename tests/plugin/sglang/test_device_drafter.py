@@ -76,7 +76,7 @@ def check_the_history(engine):
 def serve_a_crowd(model, on_device, **fields):
     engine = start(model, enable_mixed_chunk=True, chunked_prefill_size=32, **fields)
     modes = check_the_history(engine) if on_device else None
-    first, *later = requests = [engine.request(prompt, 40) for prompt in CROWD]
+    first, *later = requests = [engine.request(prompt, 40, cache_salt="a") for prompt in CROWD]
     outputs = engine.serve([first], {3 + 4 * turn: each for turn, each in enumerate(later)})
     return outputs, accepted(*requests), sum(each.retraction_count for each in requests), modes
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.scopes import Throwaway
 from echodraft.logs.turns import Turn
 from echodraft.policy.candidates import candidates
 from echodraft.policy.profile import take_profile
@@ -159,12 +160,13 @@ def price(step, _contexts=()):
 
 def test_steps_and_rows_agree_with_the_serving_model(loaded):
     prompts, engine = loaded
-    config = DraftConfig(
+    config = ServerConfig(
         max_draft_tokens=16, shape="tree" if engine.trees else "chain", vocab_size=len(VOCABULARY)
     )
     profile = take_profile(engine.server, lambda candidate: price(candidate.step))
     method = Planned(engine.server, profile, config, int(engine.lagged), cuts_drafts=True)
-    turns = [[Turn(np.array(p, np.int32), o)] for p, o in zip(prompts, engine.output, strict=True)]
+    texts = enumerate(zip(prompts, engine.output, strict=True))
+    turns = [[Turn(np.array(p, np.int32), o, Throwaway(number))] for number, (p, o) in texts]
     model = serve(method, turns, CLIENTS, price, scheduler=Scheduler(ends_by_length=True))
     assert engine.counts.draft_tokens_accepted > engine.counts.steps
     assert len(engine.steps) == pytest.approx(model.steps, rel=0.05)

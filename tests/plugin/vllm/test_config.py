@@ -287,7 +287,7 @@ def test_doctor():
     flags = {"ECHODRAFT_TRIM": "0", "ECHODRAFT_BACKEND": "triton", "ECHODRAFT_JOINT": "1"}
     engine, states = hook_states(RIG_ENV | flags)
     joint = "create_speculative_config", "dispatch", "prepare_propose"
-    for name in *joint, "render_chat_request", "process_inputs", "echodraft_clear_memory":
+    for name in *joint, "_check_model", "process_inputs", "echodraft_clear_memory":
         assert states[name] == "active", name
     assert (engine["name"], engine["device"], engine["backend"]) == ("vllm", "cpu", "triton")
     assert (states["from_request"], states["take_draft_token_ids"]) == ("active", "off")

@@ -80,6 +80,7 @@ def test_host_lengths_give_up_the_graph_only_where_that_pays(monkeypatch, launch
 
 
 def test_the_device_shares_the_total_out_by_drafts_that_the_host_has_not_seen(monkeypatch):
+    monkeypatch.setenv("ECHODRAFT_SHARE", "1")  # each request learns the cycle from the other
     config = make_config(trim("lagged"), graphs=True)
     worker = Worker(monkeypatch, config, Shape.DEVICE, lambda rows: max(1, rows / 14))
     add_copy(worker)
