@@ -11,7 +11,7 @@ GROUPS = {
     "code edit": (["code-edit"], 112),
     "long copy": (["long-copy"], 96),
     "prose": (["prose"], 96),
-    "list": (["list"], 64),
+    "prose and list": (["prose", "list"], 64),
     "mixed batch": (["code-edit", "prose", "list"], 64),
 }
 

@@ -63,8 +63,9 @@ def on_vllm():
         f"suffix: {speculate('suffix', num_speculative_tokens=8)}",
         f"echodraft: ECHODRAFT_BACKEND=triton ECHODRAFT_TOKEN_COST=0.1 {recorded} {ours}",
     )
-    # Only in the mixed batch has the device more than one request to share a step's rows among.
-    bodies = [*SHORT, *requests("list")]
+    # The device shares a step's rows out only in a batch. No prompt is sent twice, since `suffix`
+    # ignores salts and would draft the second answer from the first.
+    bodies = [*requests("code edit"), *requests("prose and list")]
     options, launch = ["--repeats", 1, "--token-cost", 0.1], vllm.VLLM.launch(*vllm.GRAPHS)
     return bodies, flags, options, *launch, lambda: vllm.missing_gpu_defaults(records.name, release)
 
