@@ -17,8 +17,8 @@ from benchmarks.gpu_check import vllm_drafters
 from benchmarks.gpu_check.drafter_times import Batch
 from benchmarks.results import add_save_option, command_of, save
 from benchmarks.tables.kernel_counts import table
-from echodraft import DraftConfig
 from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.preload import Preload
 from tests.rigs.triton_compile import TARGETS, compile_only, resources
 
@@ -42,7 +42,7 @@ def describe(kernel):
 
 
 def launch_ours(batch, preloaded):
-    config, preload = DraftConfig(), Preload.of([([], [1])], 1) if preloaded else None
+    config, preload = ServerConfig(), Preload.of([([], [1])], 1) if preloaded else None
     history = TokenHistory(batch.tokens, batch.lengths)
     backend = make_device_backend("triton", config, history, preload)
     backend.start(0, range(CONTEXT), "")
@@ -61,7 +61,7 @@ def main():
     with compile_only(TARGETS["sm_90"]) as binaries:
         launch_ours(batch, args.preloaded)
         if args.vllm:
-            vllm_drafters.make(args.vllm, "suffix", DraftConfig().max_draft_tokens, batch)()
+            vllm_drafters.make(args.vllm, "suffix", ServerConfig().max_draft_tokens, batch)()
     rows = {name: row for kernel in binaries.values() for name, row in describe(kernel).items()}
     results = {"triton": triton.__version__, "kernels": rows}
     if args.save:

@@ -18,8 +18,8 @@ import triton
 from triton.compiler import CompiledKernel
 
 from benchmarks.kernel_counts import CONTEXT, MAX_MODEL_LEN
-from echodraft import DraftConfig
 from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.config import ServerConfig
 from tests.rigs.triton_compile import TARGETS, pretend_driver
 
 ROWS, CALLS = 256, 200
@@ -54,7 +54,7 @@ def main():
         mock.patch.multiple(torch.cpu, create=True, **api),
         mock.patch.multiple(CompiledKernel, _init_handles=_nothing, run=_nothing),
     ):
-        backend = make_device_backend("triton", DraftConfig(), history)
+        backend = make_device_backend("triton", ServerConfig(), history)
         print(f"eager: {microseconds(backend, batch):.1f} microseconds a step")
         backend.capture()
         print(f"from graphs: {microseconds(backend, batch):.1f} microseconds a step")

@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.gpu_check import vllm_drafters
 from benchmarks.gpu_check.texts import make_text
-from echodraft import DraftConfig
 from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.model import PROBABILITY_ONE
 
@@ -31,7 +31,7 @@ def plan(options):
         sizes, contexts, warmup, steps = [2], [168], 1, 2
     else:
         sizes, contexts, warmup, steps = [1, 32, 256], [1 << 12, 1 << 10, 1 << 15, 1 << 17], 10, 50
-    config = DraftConfig(max_draft_tokens=2, memory_mb=1) if options.toy else DraftConfig()
+    config = ServerConfig(max_draft_tokens=2, memory_mb=1) if options.toy else ServerConfig()
     max_model_len = -(-(max(contexts) + (warmup + steps) * NEW_TOKENS) // 256) * 256
 
     @cache
