@@ -22,6 +22,11 @@ def is_tenants_salt(salt: object) -> bool:
     return bool(salt) and not str(salt).startswith(UNSALTED)
 
 
+def has_lasting_scope(salt: object, share: bool) -> bool:
+    """Whether later requests may draft from the text of a request with this salt."""
+    return share or is_tenants_salt(salt)
+
+
 def choose_scope(salt: object, namespace: object, share: bool, owner: Callable[[], str]) -> str:
     """The scope of a request.
 
@@ -32,6 +37,6 @@ def choose_scope(salt: object, namespace: object, share: bool, owner: Callable[[
         owner: Returns a name that only the request's own choices and its session have. In a
             server, no client may be able to choose or to guess it.
     """
-    if share or is_tenants_salt(salt):
+    if has_lasting_scope(salt, share):
         return json.dumps([salt or "", namespace], default=repr)
     return Throwaway(owner())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from echodraft.drafting.draft import Draft
-from echodraft.drafting.scopes import Throwaway, is_tenants_salt
+from echodraft.drafting.scopes import Throwaway, has_lasting_scope
 from echodraft.drafting.tokens import TokenIds
 from echodraft.logs.turns import Turn
 from echodraft.verify import DraftProvider
@@ -24,7 +24,7 @@ def describe_load(token_cost: float) -> str:
 
 def scope_in_a_server(turn: Turn, record: int, share: bool) -> str:
     """A turn's own scope is its salt. The choices of a request have one record and one prompt."""
-    if share or is_tenants_salt(turn.scope):
+    if has_lasting_scope(turn.scope, share):
         return turn.scope
     return Throwaway(f"{record} {zlib.crc32(turn.prompt.tobytes())}")
 
