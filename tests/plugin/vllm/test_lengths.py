@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm_cpu_rig.clock import Prices
 
 from echodraft.drafting.config import ServerConfig
-from echodraft.drafting.scopes import Throwaway
+from echodraft.drafting.scopes import choose_scope
 from echodraft.logs.turns import Turn
 from echodraft.plugin.vllm import reports, reservation
 from echodraft.plugin.vllm.sizing import default_server
@@ -149,15 +149,24 @@ def test_the_report_reaches_the_scheduler_beside_kv_checksums(monkeypatch, model
 
 
 def all_at_once(engine, count):
-    """One request in three samples letters. Those past the batch start as others end."""
+    """One request in three samples letters. Those past the batch start as others end.
+
+    Each has a salt of its own. Without one its scope would be random, and so would the collisions
+    among the drafter's hashes, which can move the end of the run by a step or two.
+    """
     prompts = [prompt_ids(12, index) for index in range(count)]
     for index, prompt in enumerate(prompts):
         letters = {"temperature": 2.0, "seed": index, "allowed_token_ids": LETTERS}
         sampling, length = (letters, 30) if index % 3 == 0 else ({}, 80 + index % 16)
-        engine.add(str(index), prompt, length, logprobs=None, **sampling)
+        engine.add(str(index), prompt, length, f"salt {index}", logprobs=None, **sampling)
     outputs = engine.finish()
+    engine.step()  # the step that was launched before the last request ended
     return [
-        Turn(np.array(prompt, np.int32), [*outputs[str(index)].token_ids])
+        Turn(
+            np.array(prompt, np.int32),
+            [*outputs[str(index)].token_ids],
+            scope=choose_scope(f"salt {index}", None, share=False, owner=str),
+        )
         for index, prompt in enumerate(prompts)
     ]
 
@@ -190,8 +199,7 @@ def test_the_serving_model_counts_the_steps_and_rows_of_the_real_engine(
     scheduler = Scheduler(overlap=True, ends_by_length=True, mixed_prefill=True)
     costs = token_cost or take_profile(server, lambda dummy: price(dummy.step))
     planned = Planned(server, costs, config, lag=1)
-    apart = [[turn._replace(scope=Throwaway(number))] for number, turn in enumerate(turns)]
-    totals = serve(planned, apart, clients, price, scheduler=scheduler)
+    totals = serve(planned, [[turn] for turn in turns], clients, price, scheduler=scheduler)
     assert totals.tokens > clients * totals.steps, "drafts were accepted"
     assert np.count_nonzero(rows) == pytest.approx(totals.steps, rel=0.05)
     assert sum(rows) == pytest.approx(totals.rows, rel=0.05)
