@@ -16,7 +16,7 @@ from benchmarks.results import add_save_option, command_of, save
 from benchmarks.tables.ageing import table
 from benchmarks.traces import parse_traces, trace_arguments
 from echodraft import DraftConfig, Drafter
-from echodraft.replay.simulate import replay
+from echodraft.tools.replay.simulate import replay
 
 BATCH = 64
 REQUEST_TOKENS = 512

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from echodraft import Draft
-from echodraft.replay.simulate import Tally, accepted_path
-from echodraft.replay.stock.base import StockDrafter
+from echodraft.tools.replay.simulate import Tally, accepted_path
+from echodraft.tools.replay.stock.base import StockDrafter
 
 
 class Setting(NamedTuple):

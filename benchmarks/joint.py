@@ -20,8 +20,8 @@ from benchmarks.tables.joint import lead, table
 from benchmarks.traces import parse_traces, trace_arguments
 from echodraft import DraftConfig, Drafter
 from echodraft.policy.head import SureCopies
-from echodraft.replay.simulate import Tally, accepted_path
-from echodraft.replay.stock.vllm import _longest_match, chain
+from echodraft.tools.replay.simulate import Tally, accepted_path
+from echodraft.tools.replay.stock.vllm import _longest_match, chain
 
 HEAD_STEPS, MAX_DRAFT = 3, 16
 THRESHOLDS = (2, 3, 4, 6, 8, 12, 16, 24, 32)

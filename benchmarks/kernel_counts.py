@@ -17,8 +17,9 @@ from benchmarks.gpu_check import vllm_drafters
 from benchmarks.gpu_check.drafter_times import Batch
 from benchmarks.results import add_save_option, command_of, save
 from benchmarks.tables.kernel_counts import table
-from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.backend import DeviceBatch, TokenHistory
 from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.factory import make_device_backend
 from echodraft.drafting.preload import Preload
 from tests.rigs.triton_compile import TARGETS, compile_only, resources
 

@@ -18,8 +18,9 @@ import triton
 from triton.compiler import CompiledKernel
 
 from benchmarks.kernel_counts import CONTEXT, MAX_MODEL_LEN
-from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.backend import DeviceBatch, TokenHistory
 from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.factory import make_device_backend
 from tests.rigs.triton_compile import TARGETS, pretend_driver
 
 ROWS, CALLS = 256, 200

@@ -3,8 +3,8 @@
 import numpy as np
 
 from echodraft import Draft
-from echodraft.replay.stock.base import StockDrafter
-from echodraft.replay.stock.vllm import MATCH_KINDS, VllmSuffix, chain
+from echodraft.tools.replay.stock.base import StockDrafter
+from echodraft.tools.replay.stock.vllm import MATCH_KINDS, VllmSuffix, chain
 
 
 class VllmSuffixCut(VllmSuffix):

@@ -22,9 +22,9 @@ from benchmarks.traces import parse_traces, trace_arguments
 from echodraft import DraftConfig, Drafter
 from echodraft.drafting import prior
 from echodraft.drafting.host.backend import HostBackend
-from echodraft.replay.simulate import TOKEN_COSTS, replay
-from echodraft.replay.stock.sglang import SglangNgram
-from echodraft.replay.stock.vllm import VllmNgram, VllmSuffix
+from echodraft.tools.replay.simulate import TOKEN_COSTS, replay
+from echodraft.tools.replay.stock.sglang import SglangNgram
+from echodraft.tools.replay.stock.vllm import VllmNgram, VllmSuffix
 from training.fit import fit
 
 DRAFT_TOKENS = 8

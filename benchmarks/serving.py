@@ -24,12 +24,12 @@ from benchmarks.tables.serving import (
     table,
 )
 from benchmarks.traces import parse_traces, trace_arguments
-from echodraft.logs.turns import Turn
-from echodraft.replay.serving.architecture import from_params
-from echodraft.replay.serving.assumptions import choose_setup
-from echodraft.replay.serving.compare import STOCK_ENGINES, Load
-from echodraft.replay.serving.devices import CARDS
-from echodraft.replay.serving.roofline import Roofline
+from echodraft.tools.logs.turns import Turn
+from echodraft.tools.replay.serving.architecture import from_params
+from echodraft.tools.replay.serving.assumptions import choose_setup
+from echodraft.tools.replay.serving.compare import STOCK_ENGINES, Load
+from echodraft.tools.replay.serving.devices import CARDS
+from echodraft.tools.replay.serving.roofline import Roofline
 
 OURS = {
     DEFAULTS["vllm"]: {"engine": "vllm"},

@@ -18,7 +18,7 @@ from benchmarks.results import add_save_option, command_of, save
 from benchmarks.tables.speed import start_and_memory, table
 from benchmarks.traces import parse_traces, trace_arguments
 from echodraft import DraftConfig, Drafter
-from echodraft.replay.simulate import accepted_path
+from echodraft.tools.replay.simulate import accepted_path
 
 BATCH = 64
 STEPS = 200

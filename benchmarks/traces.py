@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from echodraft.logs.chat import CHATML
-from echodraft.logs.report import LogError
-from echodraft.logs.turns import Log, Turn
 from echodraft.tokenizer import DEFAULT_TOKENIZER, TokenizerError, TokenizerSource
+from echodraft.tools.logs.chat import CHATML
+from echodraft.tools.logs.report import LogError
+from echodraft.tools.logs.turns import Log, Turn
 
 
 def parse_traces(

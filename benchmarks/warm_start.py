@@ -18,7 +18,7 @@ from benchmarks.traces import parse_traces, trace_arguments
 from echodraft import DraftConfig, Drafter
 from echodraft.drafting.memory_file import MemoryFile, read_memory_file, write_memory_file
 from echodraft.drafting.preload import Preload
-from echodraft.replay.simulate import replay
+from echodraft.tools.replay.simulate import replay
 
 CONFIG = DraftConfig(token_cost=0.02)
 FIRST_REQUESTS = 20

@@ -12,16 +12,15 @@ import echodraft
 
 # A module imports only from its own layer and from those after it.
 LAYERS = [
-    {"__main__", "cli"},
-    {"ab", "replay", "logs"},
-    {"plugin"},
-    {"platforms"},
+    {"__main__", "tools"},
+    {"plugin", "platforms"},
     {"flags", "tokenizer"},
-    {"__init__", "policy", "drafting", "verify"},
-    {"kernels"},
+    {"__init__", "policy", "drafting", "verify", "kernels"},
+    {"jit"},
 ]
 ENGINES = {"vllm", "vllm_ascend", "sglang", "sgl_kernel", "sgl_kernel_npu"}
 ENGINE_ADAPTERS = ("echodraft.plugin.", "echodraft.platforms.ascend.")
+PACKAGE = Path(echodraft.__file__).parent
 HEAVY = {"torch", "triton", "numba"}
 
 
@@ -79,15 +78,27 @@ def violations(package):
 
 
 def test_imports_point_downwards():
-    assert list(violations(Path(echodraft.__file__).parent)) == []
+    assert list(violations(PACKAGE)) == []
+
+
+def test_no_modules_import_each_other():
+    imports = read_imports(PACKAGE)
+    assert [module for module in imports if module in reachable(imports, module)] == []
+
+
+def test_the_kernels_take_only_the_model_from_the_drafter():
+    imports = read_imports(PACKAGE)
+    kernels = (module for module in imports if module.startswith("echodraft.kernels."))
+    used = {name for module in kernels for name in imports[module] if ".drafting." in name}
+    assert used == {f"echodraft.drafting.{name}" for name in ("model", "features", "head_model")}
 
 
 @pytest.mark.parametrize(
     ("file", "source", "complaint"),
     [
-        ("kernels/a.py", "from echodraft.drafting import jit", "from a layer above"),
-        ("kernels/a.py", "def f():\n    from ..drafting.jit import helper", "from a layer above"),
-        ("kernels/a.py", "import echodraft.drafting.jit as j", "from a layer above"),
+        ("jit/a.py", "from echodraft.drafting import jit", "from a layer above"),
+        ("jit/a.py", "def f():\n    from ..drafting.jit import helper", "from a layer above"),
+        ("jit/a.py", "import echodraft.drafting.jit as j", "from a layer above"),
         ("platforms/a.py", "from sglang.srt import utils", "an engine"),
         ("policy/a.py", "import torch.distributed", "needs torch"),
         ("policy/a.py", "from echodraft.drafting.jit import helper", "needs triton"),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from echodraft.logs.turns import Turn
+from echodraft.tools.logs.turns import Turn
 
 WORDS = "the quick brown fox jumps over a lazy dog and naps till dusk café"
 CHAT = {"messages": [{"role": "user", "content": WORDS}, {"role": "assistant", "content": WORDS}]}

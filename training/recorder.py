@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft import Draft, DraftConfig
+from echodraft.drafting import features as f
+from echodraft.drafting import model as m
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.host.simd import load_token
@@ -19,10 +21,8 @@ from echodraft.drafting.host.state import TOKEN_BYTES, State
 from echodraft.drafting.host.votes import gather_votes, matches_for
 from echodraft.drafting.prior import Prior
 from echodraft.drafting.tokens import TokenIds
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import model as m
-from echodraft.logs.turns import Turn
-from echodraft.replay.simulate import Tally, replay
+from echodraft.tools.logs.turns import Turn
+from echodraft.tools.replay.simulate import Tally, replay
 from training.examples import HEADER, NUM_CANDIDATES, NUM_OWN, NUM_SHARED, TARGET, Examples
 
 # A feature's constant is its index in LAYOUTS, and the features are the module's first integers.

@@ -8,7 +8,7 @@ from itertools import chain, groupby
 import numpy as np
 
 from echodraft import DraftConfig
-from echodraft.logs.turns import Turn
+from echodraft.tools.logs.turns import Turn
 from training.recorder import Scenario
 
 Trace = Sequence[Turn]

@@ -12,8 +12,9 @@ import torch
 
 from benchmarks.gpu_check import vllm_drafters
 from benchmarks.gpu_check.texts import make_text
-from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.backend import DeviceBatch, TokenHistory
 from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.factory import make_device_backend
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.model import PROBABILITY_ONE
 

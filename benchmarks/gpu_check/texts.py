@@ -2,7 +2,7 @@
 
 import random
 
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import model as m
 from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_SPLITS
 
 

@@ -1,3 +1,3 @@
-from echodraft.cli import app
+from echodraft.tools.cli import app
 
 app(prog_name="echodraft")

@@ -4,9 +4,9 @@ import numpy as np
 
 from benchmarks.arctic import replay_settings
 from echodraft import Draft
-from echodraft.logs.turns import Turn
-from echodraft.replay.simulate import replay
-from echodraft.replay.stock.base import StockDrafter
+from echodraft.tools.logs.turns import Turn
+from echodraft.tools.replay.simulate import replay
+from echodraft.tools.replay.stock.base import StockDrafter
 
 
 class Repeat(StockDrafter):

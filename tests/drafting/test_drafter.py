@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodraft import Draft, DraftConfig, Drafter
-from echodraft.drafting.model import memory_sets
+from echodraft.drafting.config import memory_sets
 from tests.texts import draft_for, generate, phrases
 
 PLACEHOLDERS = [-1, -200, -(2**31), -(2**31) + 1, 1_000_000, 2**31 - 1, 2**40 + 7]

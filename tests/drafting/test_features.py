@@ -4,10 +4,10 @@ import numba
 import numpy as np
 import pytest
 
+from echodraft.drafting import features as f
 from echodraft.drafting.host import candidates as c
 from echodraft.drafting.host.state import CANDIDATES
 from echodraft.drafting.prior import load_prior
-from echodraft.kernels.drafter import features as f
 
 
 @numba.njit

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from echodraft import Draft, DraftConfig, Drafter
 from echodraft.drafting.backend import HeadDrafts
 from echodraft.drafting.host.backend import HostBackend
-from echodraft.replay.simulate import Tally, accepted_path
+from echodraft.tools.replay.simulate import Tally, accepted_path
 from tests.texts import phrases
 
 CONFIG = DraftConfig(max_draft_tokens=8, token_cost=0.02, memory_mb=1, vocab_size=5000)

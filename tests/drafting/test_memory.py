@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodraft import DraftConfig, Drafter
-from echodraft.replay.simulate import replay
+from echodraft.tools.replay.simulate import replay
 from tests.texts import draft_for, generate, phrases, turns
 
 SENTENCE = list(range(100, 140))

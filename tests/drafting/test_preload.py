@@ -1,6 +1,6 @@
 from echodraft import DraftConfig, Drafter
 from echodraft.drafting.preload import Preload
-from echodraft.replay.simulate import replay
+from echodraft.tools.replay.simulate import replay
 from tests.texts import draft_for, generate, turns
 
 TEXT = list(range(100, 140))

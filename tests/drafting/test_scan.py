@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodraft import DraftConfig
+from echodraft.drafting import model as m
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.corpus import Corpus
-from echodraft.kernels.drafter import model as m
 
 
 def plain_ranking(tokens):

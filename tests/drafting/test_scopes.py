@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from echodraft import Drafter
-from echodraft.drafting.config import ServerConfig
-from echodraft.drafting.model import throwaway_sets
+from echodraft.drafting.config import ServerConfig, throwaway_sets
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.scopes import Throwaway, choose_scope
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from echodraft import DraftConfig
-from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_backend, make_device_backend
+from echodraft.drafting.backend import DeviceBatch, TokenHistory
+from echodraft.drafting.factory import make_backend, make_device_backend
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.model import PROBABILITY_ONE

@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu_check.texts import hard_histories
+from echodraft.drafting import model as m
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.scopes import Throwaway
-from echodraft.kernels.drafter import model as m
 from examples.workloads import prompt
 from tests.rigs.twins import Twins
 

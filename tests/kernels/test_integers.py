@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from echodraft.drafting import model as m
 from echodraft.drafting.device.tensors import pack_prior
 from echodraft.drafting.prior import load_prior
-from echodraft.kernels.drafter import model as m
 from echodraft.kernels.drafter.integers import bit_count, bucket, octave
 from echodraft.kernels.drafter.votes import _share
 

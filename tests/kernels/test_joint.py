@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from echodraft.drafting import head_model as h
 from echodraft.drafting.backend import HeadDrafts
-from echodraft.kernels.drafter import head_model as h
 from echodraft.kernels.drafter.state import SCAN_BLOCK
 from tests.rigs.streams import Device
 from tests.rigs.twins import HistoryTwins, Twins, assert_same_learning

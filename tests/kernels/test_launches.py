@@ -5,10 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from echodraft import DraftConfig, Drafter
-from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.backend import DeviceBatch, TokenHistory
 from echodraft.drafting.device import backend as backend_module
+from echodraft.drafting.factory import make_device_backend
+from echodraft.drafting.model import PROBABILITY_ONE
 from echodraft.drafting.preload import Preload
-from echodraft.kernels.drafter.model import PROBABILITY_ONE
 from echodraft.kernels.drafter.state import NO_DRAFT, NO_REQUEST, SCAN_BLOCK, STAGE_BLOCK
 
 CONFIG = DraftConfig(max_draft_tokens=3, memory_mb=0.01)

@@ -12,9 +12,9 @@ from echodraft.drafting.prediction import (
     MAX_PREDICTION_TOKENS,
     with_prediction,
 )
-from echodraft.logs.turns import Turn
 from echodraft.plugin.prediction import KEY, MAX_PREDICTION_CHARACTERS, PredictionReader
-from echodraft.replay.simulate import replay
+from echodraft.tools.logs.turns import Turn
+from echodraft.tools.replay.simulate import replay
 from tests.texts import draft_for, phrases
 
 CONFIG = DraftConfig(max_draft_tokens=16, token_cost=0.01)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks.results import add_save_option, save
-from echodraft.cli.ab_tables import print_summary
+from echodraft.tools.cli.ab_tables import print_summary
 from examples.workloads import requests, run_ab
 from patches.series import Series
 from tests.rigs import sglang, vllm

@@ -16,8 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from echodraft.drafting.backend import DeviceBatch, HeadDrafts, TokenHistory, make_device_backend
+from echodraft.drafting.backend import DeviceBatch, HeadDrafts, TokenHistory
 from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.factory import make_device_backend
 from echodraft.drafting.preload import Preload
 
 TARGETS = {

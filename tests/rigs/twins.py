@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from echodraft import DraftConfig, Drafter
-from echodraft.drafting.backend import DeviceBatch, TokenHistory, make_device_backend
+from echodraft.drafting.backend import DeviceBatch, TokenHistory
 from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.factory import make_device_backend
 
 
 def assert_same_learning(host, device):

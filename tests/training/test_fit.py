@@ -6,8 +6,8 @@ import pytest
 
 from echodraft import DraftConfig, Drafter
 from echodraft.drafting.prior import load_prior
-from echodraft.logs.turns import Turn
-from echodraft.replay.simulate import replay
+from echodraft.tools.logs.turns import Turn
+from echodraft.tools.replay.simulate import replay
 from tests.texts import turns
 from training import evaluate, fit, network, scenarios
 from training.recorder import FEATURE_ROWS, PRIOR_SHAPE, Scenario, record

@@ -7,7 +7,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import joint, stand_in_head
 from benchmarks.stand_in_head import Predictions, predictions, scored_requests
-from echodraft.logs.turns import Turn
+from echodraft.tools.logs.turns import Turn
 from tests.texts import phrases, turns
 
 

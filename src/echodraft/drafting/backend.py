@@ -1,25 +1,12 @@
-"""The one interface to the drafter, and the factories that choose a backend by name.
+"""The one interface to the drafter. `factory` makes the backends that have it."""
 
-Either backend serves either kind of caller. One pairing of each is direct, and the other is an
-adapter around it, so `Drafter`, `doctor` and the engines all run the same drafting code.
-
-    The caller has        Factory               "host"          "triton"
-    token ids             make_backend          HostBackend     HistoryWriter
-    a history on device   make_device_backend   HistoryReader   TritonBackend
-
-Backends are imported when they are made, so that `import echodraft` loads no compiler and no torch.
-"""
-
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.draft import DraftBatch
-from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import TokenIds
 
 if TYPE_CHECKING:
@@ -145,62 +132,3 @@ class DeviceDrafts(NamedTuple):
 # read. Starting a request in a row finishes the one that was there. Once `propose` has returned,
 # work on the same stream may overwrite the history and the batch.
 DeviceBackend = Backend[int, DeviceBatch, DeviceDrafts]
-
-
-def make_backend(
-    name: str, config: DraftConfig, preload: Preload | None = None, *, joint: bool = False
-) -> TokenBackend:
-    """A backend that is handed token ids, and returns drafts on the host.
-
-    With `joint`, what merges a head's drafts is compiled now, and otherwise at the first.
-    """
-    _check_name(name)
-    if name == "host":
-        from echodraft.drafting.host.backend import HostBackend
-
-        return HostBackend(config, preload, joint=joint)
-    if config.shape != "chain":
-        raise ValueError("the 'triton' backend drafts only chains: use 'host' for a tree")
-    with _naming_missing_packages(name):
-        from echodraft.drafting.device.history_writer import HistoryWriter
-    return HistoryWriter(config, preload, joint)
-
-
-def make_device_backend(
-    name: str,
-    config: DraftConfig,
-    history: TokenHistory,
-    preload: Preload | None = None,
-    *,
-    joint: bool = False,
-) -> DeviceBackend:
-    """A backend that reads `history`, and returns chains on its device.
-
-    A step of "triton" neither synchronizes nor allocates. A step of "host" synchronizes once.
-    Both draft first, and learn from the step's new tokens afterwards, so that no step need wait for
-    the learning. `make_backend`'s, whose caller waits anyway, learn first. Only a `joint` one takes
-    a head's drafts.
-    """
-    _check_name(name)
-    if config.shape != "chain":
-        raise ValueError("only chains are drafted from a history on the device")
-    if name == "host":
-        from echodraft.drafting.host.history_reader import HistoryReader
-
-        return HistoryReader(config, history, preload, joint)
-    with _naming_missing_packages(name):
-        from echodraft.drafting.device.backend import TritonBackend
-    return TritonBackend(config, history, preload, joint)
-
-
-def _check_name(name: object) -> None:
-    if not isinstance(name, str) or name not in ("host", "triton"):
-        raise ValueError(f"backend must be 'host' or 'triton', got {name!r}")
-
-
-@contextmanager
-def _naming_missing_packages(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ValueError(f"the {name!r} backend needs {error.name}: install it") from error

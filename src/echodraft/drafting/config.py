@@ -1,18 +1,19 @@
 """The drafter's settings."""
 
+import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal
 
 from echodraft.drafting.arguments import as_scalar
-from echodraft.kernels.drafter.model import TOKEN_MASK
+from echodraft.drafting.model import TOKEN_MASK, WAYS
 
 MAX_DRAFT_TOKENS = 255
 MAX_MEMORY_MB = 1 << 16
 MAX_TOKEN_COST = 1024
 MAX_VOCAB_SIZE = TOKEN_MASK + 1
 
-Shape = Literal["chain", "tree"]
+DraftShape = Literal["chain", "tree"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class DraftConfig:
     """
 
     max_draft_tokens: int = 8
-    shape: Shape = "chain"
+    shape: DraftShape = "chain"
     token_cost: float = 0.1
     memory_mb: float = 64
     vocab_size: int = 1_000_000
@@ -64,6 +65,17 @@ class ServerConfig(DraftConfig):
     """
 
     share: bool = False
+
+
+def memory_sets(memory_mb: float) -> int:
+    """The sets in a memory of this size. Each takes WAYS entries and one overflow counter."""
+    return math.ceil(memory_mb * (1 << 20) / (WAYS * 8 + 4))
+
+
+def throwaway_sets(config: DraftConfig) -> int:
+    """How many of the memory's sets are for throw-away scopes. They are its last."""
+    keeps_apart = isinstance(config, ServerConfig) and not config.share
+    return memory_sets(config.memory_mb) // 4 if keeps_apart else 0
 
 
 def check_integer(name: str, value: object, low: int, high: int) -> int:

@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self, cast
 
 from echodraft.drafting.arguments import as_scalar
-from echodraft.drafting.backend import make_backend
 from echodraft.drafting.config import MAX_TOKEN_COST, DraftConfig, check_integer, check_number
-from echodraft.drafting.digest import source_digest
 from echodraft.drafting.draft import Draft, JointDraft
+from echodraft.drafting.factory import make_backend
 from echodraft.drafting.head_arguments import read_head
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import TokenIds
+from echodraft.jit.digest import source_digest
 
 
 def _key(request_id: Hashable) -> Hashable:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft.drafting.draft import DraftBatch
-from echodraft.drafting.host.jit import entry_point
+from echodraft.jit.compile import entry_point
 
 NO_NODE = -1
 

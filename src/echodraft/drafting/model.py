@@ -1,28 +1,79 @@
-"""What the code around the drafter needs of its model, which is `kernels/drafter/model.py`."""
+"""The drafter's model: its sizes and fixed-point scales, shared by both backends.
 
-import hashlib
+All of it is integer, so that all ranks and backends agree bit for bit. Qn has n fractional bits.
+This module needs only numpy, so the host backend imports it without Triton.
+"""
+
 import math
 
-from echodraft.drafting.config import DraftConfig, ServerConfig
-from echodraft.drafting.scopes import Throwaway
-from echodraft.kernels.drafter.model import PROBABILITY_ONE, SPEEDUP_STEPS, THROWAWAY_BIT, WAYS
+import numpy as np
 
-__all__ = ["PROBABILITY_ONE", "SPEEDUP_STEPS", "memory_sets", "scope_seed", "throwaway_sets"]
+# Matches. A step keeps NUM_MATCHES earlier positions, whose continuations vote on each draft token.
+WINDOW = 32  # tokens compared before each position. A match's similarity is how many are equal
+RECENT_TOKENS = 8  # the last of them, which count twice towards the similarity
+PADDING_TOKEN = 1 - (1 << 31)  # before a request's first token: neither an id nor a separator
+NUM_MATCHES = 32
+RANKED_MATCHES = 30  # the best matches of the current suffix
+ALIGNED_MATCH = 30  # the last long copy, continued as if the tokens since were substitutions
+RESUMED_MATCH = 31  # the last long copy, resumed at the next occurrence of the last token
+SIMILARITY_SPAN = 8192  # within it, the more similar of two equally long matches ranks first
+MIN_COPY = 4  # a match this long counts as a copy
+MAX_COPY_AGE = 64  # tokens after which an interrupted copy is forgotten
+SEEN_BITS = 11  # log2 of the entries in a request's table of recent tokens
+SEEN_SPAN = 4096  # how far back that table looks
 
+# The memory, a cross-request n-gram cache.
+# An entry is `count << 48 | fingerprint << 20 | token`, and 0 when empty.
+ORDERS = (0, 1, 2, 3, 5, 8, 16)
+NUM_ORDERS = len(ORDERS)
+WAYS = 8  # entries in a set: one cache line
+TOKEN_BITS = 20
+FINGERPRINT_BITS = 28
+COUNT_SHIFT = TOKEN_BITS + FINGERPRINT_BITS
+TOKEN_MASK = (1 << TOKEN_BITS) - 1
+FINGERPRINT_MASK = (1 << FINGERPRINT_BITS) - 1
+IDENTITY_MASK = (1 << COUNT_SHIFT) - 1
+MAX_COUNT = (1 << 15) - 1
+HALF_LIFE = 1 << 16  # tokens after which every count has been halved
+CHUNK_TOKENS = 32  # tokens of one request that enter the memory together
+PRELOAD_SEED = 0x2545F4914F6CDD1D  # the hash seed of the preloaded text, which all scopes read
+THROWAWAY_BIT = 1 << 1  # is set in the hash seed of a throw-away scope, and in no other
+HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
 
-def memory_sets(memory_mb: float) -> int:
-    """The sets in a memory of this size. Each takes WAYS entries and one overflow counter."""
-    return math.ceil(memory_mb * (1 << 20) / (WAYS * 8 + 4))
+# Mixing. Logits and online weights are Q16, probabilities Q15, the prior network Q8.
+HIDDEN = 32
+NETWORK_ONE = 1 << 8
+LOGIT_ONE = 1 << 16
+PROBABILITY_BITS = 15
+PROBABILITY_ONE = 1 << PROBABILITY_BITS
+EXP_SHIFT = 12  # a Q16 logit shifted by this counts sixteenths
+EXP_TABLE = np.array([round(math.exp(-step / 16) * (1 << 24)) for step in range(280)], np.int32)
 
+# Learning. Adagrad's rate is looked up by the bit length of the summed squared gradients (Q15).
+LEARNING_RATE = 0.06
+TOKEN_RATE = 6  # times faster for a weight of one token, which starts with no prior
+RATE_TABLE = np.array(
+    [
+        round(LEARNING_RATE * LOGIT_ONE / math.sqrt(4 + 0.75 * 2.0 ** (bits - 15)))
+        for bits in range(65)
+    ],
+    np.int32,
+)
+# Smaller gradients, which most candidates have, change little and would take most of the time.
+MIN_GRADIENT = PROBABILITY_ONE // 256
+MAX_WEIGHT = 8 * LOGIT_ONE
+TOKEN_WEIGHT_BITS = 17  # log2 of the weights that are hashed from a scope and a token
+DECAY_SHIFT = 4  # a decay pulls a weight 1/16 of the way back to the prior
+FEATURE_DECAY_TOKENS = 1 << 10
+TOKEN_DECAY_TOKENS = 1 << 13
+SPEEDUP_STEPS = 1 << 10  # steps over which the cut-off averages the speed-up
+PLAIN_STEPS = 8  # counted into that average, so that the first real steps cannot swing it
 
-def throwaway_sets(config: DraftConfig) -> int:
-    """How many of the memory's sets are for throw-away scopes. They are its last."""
-    keeps_apart = isinstance(config, ServerConfig) and not config.share
-    return memory_sets(config.memory_mb) // 4 if keeps_apart else 0
-
-
-def scope_seed(scope: str) -> int:
-    """The signed 64-bit seed of every hash of a scope's text."""
-    digest = hashlib.blake2b(scope.encode(errors="surrogatepass"), digest_size=8).digest()
-    seed = int.from_bytes(digest, "little", signed=True) & ~THROWAWAY_BIT
-    return seed | THROWAWAY_BIT if isinstance(scope, Throwaway) else seed
+# BUCKETS[x] is 0, 1, 2, 3, then two for each doubling: 4-5, 6-7, 8-11, 12-15, ..., 64 and up.
+BUCKETS = np.array(
+    [x if x < 4 else 2 * x.bit_length() - 2 + (x >> (x.bit_length() - 2) & 1) for x in range(65)],
+    np.uint8,
+)
+NUM_BUCKETS = 13
+NUM_SHARES = 9  # eighths, both ends included
+NUM_DISTANCES = 16  # a distance's octave is its bit length

@@ -7,8 +7,8 @@ an edit like any other.
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.drafting.model import WINDOW
 from echodraft.drafting.tokens import TokenIds, as_int32
-from echodraft.kernels.drafter.model import WINDOW
 
 MAX_PREDICTION_TOKENS = 1 << 15
 MAX_PREDICTION_ROOM = MAX_PREDICTION_TOKENS + 1 + WINDOW  # the most that it adds to a history

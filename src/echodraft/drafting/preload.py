@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.drafting.model import ORDERS
 from echodraft.drafting.tokens import TokenIds, as_int32
-from echodraft.kernels.drafter.model import ORDERS
 
 Tokens = NDArray[np.int32]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.kernels.drafter.features import NUM_FEATURES
-from echodraft.kernels.drafter.model import HIDDEN
+from echodraft.drafting.features import NUM_FEATURES
+from echodraft.drafting.model import HIDDEN
 
 # [NUM_FEATURES + 1, HIDDEN] in Q8: an embedding for each feature, then the output layer.
 Prior = NDArray[np.int16]

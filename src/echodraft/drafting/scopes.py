@@ -1,7 +1,10 @@
 """Which requests may draft from each other's text."""
 
+import hashlib
 import json
 from collections.abc import Callable
+
+from echodraft.drafting.model import THROWAWAY_BIT
 
 # A salt that begins so divides the prefix cache, but its requests are treated as if they had none.
 # `ab` sends such a salt with each repeat, and a log gives one to a request with only an adapter.
@@ -40,3 +43,10 @@ def choose_scope(salt: object, namespace: object, share: bool, owner: Callable[[
     if has_lasting_scope(salt, share):
         return json.dumps([salt or "", namespace], default=repr)
     return Throwaway(owner())
+
+
+def scope_seed(scope: str) -> int:
+    """The signed 64-bit seed of every hash of a scope's text."""
+    digest = hashlib.blake2b(scope.encode(errors="surrogatepass"), digest_size=8).digest()
+    seed = int.from_bytes(digest, "little", signed=True) & ~THROWAWAY_BIT
+    return seed | THROWAWAY_BIT if isinstance(scope, Throwaway) else seed

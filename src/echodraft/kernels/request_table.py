@@ -8,7 +8,7 @@ that each is compiled once.
 import triton
 import triton.language as tl
 
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import model as m
 
 
 @triton.jit(do_not_specialize=["req_indices", "new_tokens", "counts", "width"])

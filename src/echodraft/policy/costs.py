@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from echodraft.drafting.host.jit import entry_point, helper
+from echodraft.jit.compile import entry_point, helper
 from echodraft.policy.noise import OUTLIER, Noise
 from echodraft.policy.profile import Profile
 from echodraft.policy.ranking import Floats

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting.host.jit import entry_point
+from echodraft.jit.compile import entry_point
 from echodraft.policy.ranking import LEVELS, Floats, Ints, add_likeliest, cut, expect, level_of
 
 __all__ = [

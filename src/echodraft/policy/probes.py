@@ -3,7 +3,7 @@ out for good. Prices are what a probe is expected to lose, in plain steps."""
 
 import numpy as np
 
-from echodraft.drafting.host.jit import entry_point
+from echodraft.jit.compile import entry_point
 from echodraft.policy.ranking import Floats
 
 _BUDGET = 0.004  # of the running time

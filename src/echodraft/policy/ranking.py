@@ -6,7 +6,7 @@ These loops are compiled, since NumPy's overhead for each call would exceed thei
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting.host.jit import entry_point, helper
+from echodraft.jit.compile import entry_point, helper
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from echodraft.plugin.metrics import Counts
-from echodraft.replay.simulate import replay
-from echodraft.replay.stock.sglang import SglangNgram
+from echodraft.tools.replay.simulate import replay
+from echodraft.tools.replay.stock.sglang import SglangNgram
 from tests.plugin.sglang.prompts import EDIT, PROSE, STEADY, TOKENS, reference
 from tests.rigs.commands import build_memory, echodraft, hook_states, write_lines
 from tests.rigs.dashboards import check_queries

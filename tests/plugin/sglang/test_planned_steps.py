@@ -11,12 +11,12 @@ import pytest
 
 from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.scopes import Throwaway
-from echodraft.logs.turns import Turn
 from echodraft.policy.candidates import candidates
 from echodraft.policy.profile import take_profile
 from echodraft.policy.shape import Graph
-from echodraft.replay.serving.loop import Scheduler, serve
-from echodraft.replay.serving.planned import Planned
+from echodraft.tools.logs.turns import Turn
+from echodraft.tools.replay.serving.loop import Scheduler, serve
+from echodraft.tools.replay.serving.planned import Planned
 from tests.rigs.models import save_random_model, save_tiny_model
 from tests.rigs.sglang_scheduler import Engine, forked
 from tests.rigs.tiny_language import VOCABULARY, prompt_ids

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from echodraft.logs.report import LogError
-from echodraft.logs.turns import Log
 from echodraft.tokenizer import TokenizerSource
+from echodraft.tools.logs.report import LogError
+from echodraft.tools.logs.turns import Log
 from tests.rigs.commands import echodraft
 from tests.rigs.server import model_path
 from tests.rigs.sglang import NGRAM, SGLang

@@ -16,13 +16,13 @@ from vllm_cpu_rig.clock import Prices
 
 from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.scopes import choose_scope
-from echodraft.logs.turns import Turn
 from echodraft.plugin.vllm import reports, reservation
 from echodraft.plugin.vllm.sizing import default_server
 from echodraft.policy.profile import take_profile
 from echodraft.policy.shape import Graph, Shape
-from echodraft.replay.serving.loop import Scheduler, serve
-from echodraft.replay.serving.planned import Planned
+from echodraft.tools.logs.turns import Turn
+from echodraft.tools.replay.serving.loop import Scheduler, serve
+from echodraft.tools.replay.serving.planned import Planned
 from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import VOCABULARY, prompt_ids
 from tests.rigs.vllm_engine import EAGER, GRAPHS, LAGGED, started

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from echodraft.ab.workload import read_groups
 from echodraft.drafting.memory_file import read_memory_file
-from echodraft.logs.reader import Reader
-from echodraft.logs.turns import Log
 from echodraft.tokenizer import TokenizerSource
+from echodraft.tools.ab.workload import read_groups
+from echodraft.tools.logs.reader import Reader
+from echodraft.tools.logs.turns import Log
 from tests.rigs.commands import echodraft, write_lines
 from tests.rigs.server import model_path
 from tests.rigs.vllm import MODEL_NAME, VLLM, speculate

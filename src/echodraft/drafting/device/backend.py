@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from numpy.typing import NDArray
 
+from echodraft.drafting import model as m
 from echodraft.drafting.backend import (
     COUNTERS,
     DeviceBatch,
@@ -17,13 +18,12 @@ from echodraft.drafting.backend import (
     Learned,
     TokenHistory,
 )
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import DraftConfig, memory_sets
 from echodraft.drafting.device import tensors
 from echodraft.drafting.device.streams import Streams, Work
-from echodraft.drafting.model import memory_sets, scope_seed
 from echodraft.drafting.preload import Preload
+from echodraft.drafting.scopes import scope_seed
 from echodraft.drafting.tokens import TokenIds
-from echodraft.kernels.drafter import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.batch import stage_kernel
 from echodraft.kernels.drafter.commit import decay_kernel, insert_kernel, learn_kernel, probe_kernel

@@ -9,13 +9,12 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from echodraft.drafting import features as f
+from echodraft.drafting import head_model as h
+from echodraft.drafting import model as m
 from echodraft.drafting.backend import DeviceDrafts
-from echodraft.drafting.config import DraftConfig
-from echodraft.drafting.model import memory_sets, throwaway_sets
+from echodraft.drafting.config import DraftConfig, memory_sets, throwaway_sets
 from echodraft.drafting.prior import Prior, load_prior
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import head_model as h
-from echodraft.kernels.drafter import model as m
 from echodraft.kernels.drafter import state as s
 
 

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.drafting import features as f
+from echodraft.drafting import head_model as h
+from echodraft.drafting import model as m
 from echodraft.drafting.backend import COUNTERS, HeadDrafts, Learned
-from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.config import DraftConfig, memory_sets, throwaway_sets
 from echodraft.drafting.draft import DraftBatch
 from echodraft.drafting.host import merge
 from echodraft.drafting.host import state as layout
@@ -16,13 +19,10 @@ from echodraft.drafting.host.commit import observe, start_request, update
 from echodraft.drafting.host.corpus import Corpus
 from echodraft.drafting.host.grow import propose
 from echodraft.drafting.host.state import PADDING, TOKEN_BYTES, State, aligned_copy, aligned_zeros
-from echodraft.drafting.model import memory_sets, scope_seed, throwaway_sets
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.prior import load_prior
+from echodraft.drafting.scopes import scope_seed
 from echodraft.drafting.tokens import TokenIds, append_tokens
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import head_model as h
-from echodraft.kernels.drafter import model as m
 
 _PADDING = array("i", [m.PADDING_TOKEN] * PADDING)
 

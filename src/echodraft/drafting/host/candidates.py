@@ -6,11 +6,11 @@ feature's embedding, or memory past the last.
 
 import numpy as np
 
-from echodraft.drafting.host.jit import helper
+from echodraft.drafting import features as f
+from echodraft.drafting import model as m
 from echodraft.drafting.host.simd import bit_length, find_token, lowest_bit
 from echodraft.drafting.host.state import TOKEN_BYTES, Record
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import model as m
+from echodraft.jit.compile import helper
 
 _LAYOUTS = np.array(list(f.LAYOUTS), [(name, np.int64) for name in f.Layout._fields])
 

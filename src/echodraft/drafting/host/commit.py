@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.drafting import model as m
 from echodraft.drafting.host.head_counts import count_outcomes, halve_counts
-from echodraft.drafting.host.jit import entry_point, helper
 from echodraft.drafting.host.memory import age, fill_keys, insert, is_throwaway
 from echodraft.drafting.host.mixer import add_gradients, apply_gradients, decay, score
 from echodraft.drafting.host.simd import load_token
 from echodraft.drafting.host.state import TOKEN_BYTES, Record, State
 from echodraft.drafting.host.votes import RANKED, gather_votes, matches_for, seen_index
-from echodraft.kernels.drafter import model as m
+from echodraft.jit.compile import entry_point, helper
 
 
 @helper

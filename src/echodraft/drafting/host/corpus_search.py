@@ -7,9 +7,9 @@ sorted positions, and the number of those.
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting.host.jit import entry_point, helper
 from echodraft.drafting.host.simd import load_token, mix
 from echodraft.drafting.host.state import TOKEN_BYTES
+from echodraft.jit.compile import entry_point, helper
 
 MATCHES_PER_CORPUS = 12
 # The sort key gives these bits to the last token, the one before it, and so on.

@@ -1,10 +1,10 @@
-"""How often a draft head's token and ours are right, as `kernels/drafter/head_model.py` has it."""
+"""How often a draft head's token and ours are right, as `drafting/head_model.py` has it."""
 
-from echodraft.drafting.host.jit import helper
+from echodraft.drafting import head_model as h
+from echodraft.drafting import model as m
 from echodraft.drafting.host.simd import bit_length, load_token
 from echodraft.drafting.host.state import TOKEN_BYTES, State
-from echodraft.kernels.drafter import head_model as h
-from echodraft.kernels.drafter import model as m
+from echodraft.jit.compile import helper
 
 
 @helper

@@ -14,10 +14,10 @@ entries and only adds to overflow counters, the second reads those and only take
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting.host.jit import helper
+from echodraft.drafting import model as m
 from echodraft.drafting.host.simd import load_token, mix, prefetch
 from echodraft.drafting.host.state import TOKEN_BYTES, Record, State
-from echodraft.kernels.drafter import model as m
+from echodraft.jit.compile import helper
 
 _ORDERS = np.array(m.ORDERS)
 _SET_BYTES = m.WAYS * 8

@@ -3,16 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.drafting import head_model as h
+from echodraft.drafting import model as m
 from echodraft.drafting.host.grow import break_even, load_path
 from echodraft.drafting.host.head_counts import cell_of, estimates
-from echodraft.drafting.host.jit import entry_point, helper
 from echodraft.drafting.host.mixer import score
 from echodraft.drafting.host.scan import scan
 from echodraft.drafting.host.simd import load_token
 from echodraft.drafting.host.state import TOKEN_BYTES, Record, State
 from echodraft.drafting.host.votes import gather_votes, matches_for
-from echodraft.kernels.drafter import head_model as h
-from echodraft.kernels.drafter import model as m
+from echodraft.jit.compile import entry_point, helper
 
 # The fields of a row of the batch.
 REQ_INDEX, HEAD_STEPS, IS_SAMPLED = range(3)

@@ -5,11 +5,11 @@ features' embeddings, plus online weights, learned while serving: one for each f
 for the token and the one before it. "None of them" has a logit of zero.
 """
 
-from echodraft.drafting.host.jit import helper
+from echodraft.drafting import features as f
+from echodraft.drafting import model as m
 from echodraft.drafting.host.simd import add_activations, bit_length, rectified_dot
 from echodraft.drafting.host.state import State
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import model as m
+from echodraft.jit.compile import helper
 
 _ROW_BYTES = 2 * m.HIDDEN
 _WEIGHT, _GRADIENT, _SQUARES, _TOUCHED = range(4)

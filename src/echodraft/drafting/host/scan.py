@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.drafting import model as m
 from echodraft.drafting.host.corpus_search import MATCHES_PER_CORPUS, corpus_position, search_corpus
-from echodraft.drafting.host.jit import helper
 from echodraft.drafting.host.simd import (
     bit_count,
     bit_length,
@@ -13,7 +13,7 @@ from echodraft.drafting.host.simd import (
     load_token,
 )
 from echodraft.drafting.host.state import NO_TOKEN, TOKEN_BYTES, Record, State
-from echodraft.kernels.drafter import model as m
+from echodraft.jit.compile import helper
 
 _ALL = (1 << m.WINDOW) - 1
 _WINDOW_BYTES = m.WINDOW * TOKEN_BYTES

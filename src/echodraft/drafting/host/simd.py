@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from echodraft.kernels.drafter.model import HASH_MULTIPLIER, HIDDEN, WINDOW
+from echodraft.drafting.model import HASH_MULTIPLIER, HIDDEN, WINDOW
 
 _I1, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
 _TOKENS = ir.VectorType(_I32, WINDOW)

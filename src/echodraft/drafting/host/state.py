@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import features as f
+from echodraft.drafting import model as m
 
 TOKEN_BYTES = 4
 # Vector loads run up to two windows behind a position, so token arrays begin with padding.

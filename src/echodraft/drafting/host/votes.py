@@ -1,5 +1,7 @@
 """The vote sources: each adds candidate tokens for one position, and sets their features."""
 
+from echodraft.drafting import features as f
+from echodraft.drafting import model as m
 from echodraft.drafting.host.candidates import (
     add_candidate,
     append_candidate,
@@ -9,7 +11,6 @@ from echodraft.drafting.host.candidates import (
     share,
     vote,
 )
-from echodraft.drafting.host.jit import helper
 from echodraft.drafting.host.memory import fill_keys, fingerprint_of, overflow_total, set_of
 from echodraft.drafting.host.simd import (
     bit_count,
@@ -20,8 +21,7 @@ from echodraft.drafting.host.simd import (
     mix,
 )
 from echodraft.drafting.host.state import TOKEN_BYTES, Record, State
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import model as m
+from echodraft.jit.compile import helper
 
 RANKED = (1 << m.RANKED_MATCHES) - 1
 

@@ -6,8 +6,8 @@ The host backend checks that values are in range, and the tests compare the two 
 import triton
 import triton.language as tl
 
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import features as f
+from echodraft.drafting import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.integers import mix, octave, seen_index
 

@@ -7,8 +7,8 @@ length, so that a second scan can look for a copy that begins within them.
 import triton
 import triton.language as tl
 
-from echodraft.kernels.drafter import head_model as h
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import head_model as h
+from echodraft.drafting import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.batch import load_row
 from echodraft.kernels.drafter.integers import bit_length

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import features as f
+from echodraft.drafting import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.integers import bit_length
 from echodraft.kernels.drafter.memory import sweep_span

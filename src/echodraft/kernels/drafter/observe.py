@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.head import count_outcomes
 from echodraft.kernels.drafter.integers import seen_index

@@ -7,7 +7,7 @@ then recency, so the top matches are the same however the history is split among
 import triton
 import triton.language as tl
 
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.batch import load_row
 from echodraft.kernels.drafter.head import head_field

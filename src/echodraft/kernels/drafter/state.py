@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import head_model as h
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import features as f
+from echodraft.drafting import head_model as h
+from echodraft.drafting import model as m
 
 # The fields of a row of the batch. Rows that only pad it to a graph's size have no request.
 REQ_INDEX, LENGTH, MAX_TOKENS, TOKEN_COST = range(4)

@@ -7,8 +7,8 @@ and are reduced over axis 0, which takes no exchange between threads.
 import triton
 import triton.language as tl
 
-from echodraft.kernels.drafter import features as f
-from echodraft.kernels.drafter import model as m
+from echodraft.drafting import features as f
+from echodraft.drafting import model as m
 from echodraft.kernels.drafter import state as s
 from echodraft.kernels.drafter.candidates import (
     add_candidates,

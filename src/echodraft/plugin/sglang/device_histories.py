@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.runtime_context import get_parallel
 
-from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, HeadDrafts, make_device_backend
+from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, HeadDrafts
 from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.device.request_table import RequestTable
+from echodraft.drafting.factory import make_device_backend
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import as_int32
 from echodraft.plugin.ranks import take_from_first_rank

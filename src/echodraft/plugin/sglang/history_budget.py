@@ -14,9 +14,9 @@ from sglang.srt.mem_cache.allocation_sizing import get_req_to_token_row_width
 from sglang.srt.runtime_context import get_parallel, get_schedule, max_speculative_num_draft_tokens
 from sglang.srt.utils import get_device_memory_capacity
 
-from echodraft.drafting.backend import make_device_backend
 from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.device.request_table import RequestTable
+from echodraft.drafting.factory import make_device_backend
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.sglang.drafter_choice import choose_drafter

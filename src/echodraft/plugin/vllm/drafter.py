@@ -5,14 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from echodraft.drafting.backend import (
-    DeviceBatch,
-    DeviceDrafts,
-    HeadDrafts,
-    TokenHistory,
-    make_device_backend,
-)
+from echodraft.drafting.backend import DeviceBatch, DeviceDrafts, HeadDrafts, TokenHistory
 from echodraft.drafting.config import DraftConfig
+from echodraft.drafting.factory import make_device_backend
 from echodraft.drafting.prediction import (
     MAX_PREDICTION_ROOM,
     MAX_PREDICTION_TOKENS,

@@ -7,6 +7,6 @@ step. The history, the kernels that keep it and all of the plugin's code stay as
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 
-@plugin_hook("echodraft.drafting.backend.make_device_backend", HookType.AROUND)
+@plugin_hook("echodraft.drafting.factory.make_device_backend", HookType.AROUND)
 def on_the_host(original, _name, *arguments, **options):
     return original("host", *arguments, **options)

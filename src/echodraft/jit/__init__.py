@@ -1,0 +1,1 @@
+"""Compile with numba, and keep the compiled code on disk."""

@@ -1,0 +1,1 @@
+"""The command and its parts. No server needs any of this."""

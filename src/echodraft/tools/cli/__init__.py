@@ -1,0 +1,32 @@
+"""The `echodraft` command."""
+
+import os
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from echodraft.tools.cli import ab, doctor, memory, replay
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(epilog=replay.EXAMPLES)(replay.replay)
+app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
+app.command(cls=ab.Command, epilog=ab.EXAMPLES)(ab.ab)
+app.add_typer(memory.app, name="memory")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(metadata.version("echodraft"))
+        raise typer.Exit
+
+
+@app.callback()
+def _describe(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Lossless n-gram speculative decoding for inference engines."""
+    # Or Transformers would warn that torch is absent, which no command needs.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,0 +1,234 @@
+"""`echodraft ab`: did it help?"""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import typer
+from typer.core import TyperCommand
+
+from echodraft.tools.ab.launch import (
+    FlagSet,
+    RunningServer,
+    ServerError,
+    interrupt,
+    signals_handled_by,
+)
+from echodraft.tools.ab.redaction import HIDDEN, Redactor, shown_body
+from echodraft.tools.ab.workload import read_groups
+from echodraft.tools.cli import common
+from echodraft.tools.logs.reader import Reader
+from echodraft.tools.logs.text_file import MAX_RECORD_MB
+
+EXAMPLES = common.examples(
+    'echodraft ab requests.jsonl -f "plain:" -f "ours: --speculative-algorithm NGRAM" '
+    "-- python -m sglang.launch_server --model-path MODEL",
+    "echodraft ab requests.jsonl -f ECHODRAFT=0 -f ECHODRAFT=1 -c 32 -- vllm serve MODEL "
+    '--speculative-config \'{"method": "echodraft"}\'',
+    "echodraft ab logs/ --limit 500 --request-rate 8 "
+    "--url http://127.0.0.1:8000 --url http://127.0.0.1:8001",
+    exits="1 a greedy output differs, 2 bad input, 3 a server failed",
+)
+_AFTER_DASHES = "echodraft.words_after_dashes"
+_LONGEST_LINE = 600  # characters, of an error that quotes a server
+
+
+class Command(TyperCommand):
+    """The parser drops the `--`, which is all that tells the files from the launch command."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            ctx.meta[_AFTER_DASHES] = len(args) - args.index("--") - 1
+        return super().parse_args(ctx, args)
+
+
+def ab(
+    context: typer.Context,
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="REQUESTS...",
+            help="Files or folders of OpenAI request bodies, or logs as `replay` takes them. "
+            "Greedy unless they say otherwise.",
+        ),
+    ],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- COMMAND...]",
+            help="Starts the server. It gets --host and --port, unless it has them or {port}.",
+        ),
+    ] = None,
+    flags: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--flags",
+            "-f",
+            help="One way to run the command: an optional 'LABEL:', then NAME=VALUE settings, "
+            "then more arguments. Give two or more. The first is the baseline.",
+        ),
+    ] = None,
+    url: Annotated[
+        list[str] | None,
+        typer.Option(help="A running server, in place of a set of flags. URLs come first."),
+    ] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(
+            "--concurrency",
+            "-c",
+            min=1,
+            help="The most requests in flight.",
+            show_default="1, or any number at a --request-rate",
+        ),
+    ] = None,
+    request_rate: Annotated[
+        float | None, typer.Option(help="Requests a second, arriving as a Poisson process.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Send only the first so many.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each request.")] = 3,
+    max_tokens: Annotated[int, typer.Option(min=1, help="For requests that set none.")] = 256,
+    together: Annotated[
+        bool,
+        typer.Option(
+            "--together", help="Keep all servers up and let them take turns, if they fit."
+        ),
+    ] = False,
+    token_cost: Annotated[
+        float | None, typer.Option(min=0, help="Also give the modelled speed-up at this cost.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=1, help="Seconds that a server may take to start or to answer.")
+    ] = 1800,
+    api_key: Annotated[str | None, typer.Option(help="The servers' key.")] = None,
+    as_json: common.JsonOption = False,
+    max_record_mb: common.RecordSizeOption = MAX_RECORD_MB,
+    skip_bad: common.SkipBadOption = False,
+    request_field: common.RequestFieldOption = None,
+    response_field: common.ResponseFieldOption = None,
+    sample: common.SampleOption = 0,
+) -> None:
+    """Run the same requests on each server, and compare speed and greedy output."""
+    from echodraft.tools.ab.client import Load
+    from echodraft.tools.ab.experiment import Experiment
+    from echodraft.tools.ab.summary import summarise, work_notes
+    from echodraft.tools.cli.ab_tables import print_summary
+
+    words = words or []
+    with common.exit_on(ValueError):
+        sets = [FlagSet.parse(text) for text in flags or ()]
+    with (
+        common.exit_on(ValueError),
+        common.exit_on(ServerError, common.ExitCode.SERVER_FAILED),
+        _hiding(_redactor(words, sets, url or [], api_key)),
+    ):
+        _check_numbers(request_rate, token_cost, timeout)
+        # A launch command may also follow a single file with no `--`.
+        files = len(words) - min(
+            context.meta.get(_AFTER_DASHES, len(words) * bool(flags)), len(words)
+        )
+        paths, command = [path, *map(Path, words[:files])], words[files:]
+        contenders = _contenders(command, sets, url or [])
+        reader = Reader(paths, max_record_mb, skip_bad, request_field, response_field)
+        groups = read_groups(reader, max_tokens, repeats, limit)
+        logs = Path(tempfile.mkdtemp(prefix="echodraft-ab-"))
+        with signals_handled_by(interrupt), common.progress_bar("Starting") as on_progress:
+            experiment = Experiment(
+                groups=groups,
+                load=Load(concurrency or (None if request_rate else 1), request_rate),
+                command=command,
+                logs=logs,
+                api_key=api_key,
+                timeout=timeout,
+                on_progress=on_progress,
+            )
+            runs = experiment.run(contenders, together or not flags)
+        shutil.rmtree(logs)  # after a failure they stay, for the user to read
+
+    summary = summarise(groups, runs, token_cost)
+    bodies = [request.body for group in groups for request in group.requests][:sample]
+    summary["log"] = reader.summary | {"sample": [{"body": shown_body(each)} for each in bodies]}
+    summary["notes"] = reader.report.notes + work_notes(summary["total_work"])
+    if as_json:
+        common.print_json(summary)
+    else:
+        print_summary(summary)
+    if summary["divergences"]:
+        raise typer.Exit(common.ExitCode.FINDING)
+
+
+def _check_numbers(request_rate: float | None, token_cost: float | None, timeout: float) -> None:
+    if request_rate is not None and not request_rate > 0:
+        raise ValueError(f"--request-rate must be above 0, got {request_rate:g}")
+    if not math.isfinite(token_cost or 0):
+        raise ValueError(f"--token-cost must be a finite number, got {token_cost}")
+    if not math.isfinite(timeout):
+        raise ValueError(f"--timeout must be a finite number, got {timeout}")
+
+
+def _redactor(
+    words: Sequence[str], sets: Sequence[FlagSet], urls: Sequence[str], api_key: str | None
+) -> Redactor:
+    redactor = Redactor([f"--api-key={api_key or ''}", *urls])
+    redactor.add_words(words)
+    redactor.add_inherited_environment()
+    for each in sets:
+        redactor.add_words(each.arguments)
+        redactor.add_settings(each.environment)
+    return redactor
+
+
+@contextmanager
+def _hiding(redactor: Redactor) -> Iterator[None]:
+    """Errors quote the servers' answers and logs, and a server logs its arguments."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(redactor.hide(str(error))) from None
+    except ServerError as error:
+        lines = str(error), *getattr(error, "__notes__", ())
+        # A line is cut last, since half of a secret would not be found.
+        cause, *notes = (redactor.hide(line)[:_LONGEST_LINE] for line in lines)
+        hidden = ServerError(cause)
+        hidden.__notes__ = notes
+        raise hidden from None
+
+
+def _contenders(
+    command: Sequence[str], sets: Sequence[FlagSet], urls: Sequence[str]
+) -> list[FlagSet | RunningServer]:
+    if len(sets) + len(urls) < 2:
+        raise ValueError("give two or more of --flags and --url")
+    if bool(command) != bool(sets):
+        raise ValueError("--flags and a launch command, after --, go together")
+    contenders: list[FlagSet | RunningServer] = [*map(_running_server, urls), *sets]
+    names = [each.name for each in contenders]
+    for each in contenders:
+        if contenders.count(each) > 1 or (names.count(each.name) > 1 and HIDDEN not in each.name):
+            raise ValueError(
+                f"{each.name!r} is given twice. Give equal sets of flags different labels"
+            )
+    # Those that differ only in what is hidden are told apart by their position.
+    return [
+        each._replace(name=f"{each.name} ({number})") if names.count(each.name) > 1 else each
+        for number, each in enumerate(contenders, 1)
+    ]
+
+
+def _running_server(url: str) -> RunningServer:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # A slash in a password ends the host early, and leaves the rest where it is not hidden.
+        is_whole = parts.port != 0 and url.count("@") == parts.netloc.count("@")
+        if parts.scheme in ("http", "https") and parts.hostname and is_whole:
+            return RunningServer(Redactor([url]).hide(url), url)
+    _, at, rest = url.rpartition("@")
+    raise ValueError(
+        "--url must start with http:// or https:// and a host, with any password percent-encoded, "
+        f"got {HIDDEN * bool(at) + at + rest!r}"
+    )

@@ -1,0 +1,148 @@
+"""The server to model: the user's choices, and the plugins' defaults for the rest."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from echodraft.drafting.config import ServerConfig
+from echodraft.policy.shape import Shape
+from echodraft.tools.replay.serving.devices import Device, DrafterTime
+from echodraft.tools.replay.serving.engines import (
+    ENGINE_NAMES,
+    Engine,
+    default_length,
+    default_shape,
+    takes_trees,
+)
+from echodraft.tools.replay.serving.gpu_report import MeasuredTime
+from echodraft.tools.replay.serving.loop import DraftingSeconds
+from echodraft.tools.replay.serving.roofline import Roofline
+
+Lengths = Literal["fixed", "uniform", "host", "device"]
+Backend = Literal["auto", "host", "triton"]
+
+BACKENDS: tuple[Backend, Backend] = "host", "triton"
+SHAPES: dict[Lengths, Shape] = {
+    "fixed": Shape.FIXED,
+    "uniform": Shape.UNIFORM,
+    "host": Shape.RAGGED,
+    "device": Shape.DEVICE,
+}
+_SHAPE_WORDS = {
+    Shape.FIXED: "every draft verified in full",
+    Shape.UNIFORM: "one width a step",
+    Shape.RAGGED: "a length for each request, set on the host",
+    Shape.DEVICE: "a length for each request, set on the device",
+}
+HOST_WAIT_MS = 0.5
+# Estimates from the kernels' compiled code, and times of the host drafters on one x86 core.
+_TRITON_WAVE_SECONDS, _VLLM_SECONDS = 300e-6, 30e-6
+_PROGRAMS_PER_SM = 2  # of the scan. Every other kernel before a draft fits more
+_HOST_REQUEST_SECONDS = {"chain": 14e-6, "tree": 18e-6}
+_SGLANG_REQUEST_SECONDS = 14e-6
+_REPORTED_AS = {"vLLM ngram": "ngram_gpu", "vLLM suffix": "suffix"}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A server to model.
+
+    Attributes:
+        backend: "auto" only where the server has both drafters, and follows the load.
+        config: Of our drafter.
+        host_wait: The seconds that the device idles in a step that is drafted on the host, besides
+            the drafter's own.
+    """
+
+    roofline: Roofline
+    engine: Engine
+    shape: Shape
+    backend: Backend
+    config: ServerConfig
+    host_wait: float
+
+    @property
+    def lengths(self) -> Lengths:
+        return next(name for name, shape in SHAPES.items() if shape is self.shape)
+
+    def drafting_seconds(self, method: str) -> DraftingSeconds:
+        """What a step that drafts takes longer, under "echodraft" or a stock method."""
+        device = self.roofline.device
+        estimate, reported_as, waits = self._drafter(method, device)
+        measured = device.measured_drafters.get(reported_as)
+        own, wait = MeasuredTime(measured) if measured else estimate, waits * self.host_wait
+        return lambda contexts: own(contexts) + wait
+
+    def is_measured(self, method: str) -> bool:
+        device = self.roofline.device
+        return self._drafter(method, device)[1] in device.measured_drafters
+
+    def _drafter(self, method: str, device: Device) -> tuple[DrafterTime, str, bool]:
+        """Its estimate, its name in a report of the GPU check, and whether it runs on the host."""
+        if method in _REPORTED_AS:
+            return DrafterTime(_VLLM_SECONDS), _REPORTED_AS[method], False
+        if method != "echodraft":
+            return DrafterTime(per_request=_SGLANG_REQUEST_SECONDS), method, True
+        if self.backend != "triton":
+            return DrafterTime(per_request=_HOST_REQUEST_SECONDS[self.config.shape]), "host", True
+        wave = _PROGRAMS_PER_SM * device.multiprocessors
+        return DrafterTime(per_wave=_TRITON_WAVE_SECONDS, wave=wave), method, False
+
+    def describe(self) -> str:
+        drafts = {
+            "auto": "chains from the device, and trees from the host while they pay",
+            "host": f"{self.config.shape}s from the host",
+            "triton": "chains from the device",
+        }
+        return (
+            f"{ENGINE_NAMES[self.engine]}, {_SHAPE_WORDS[self.shape]}, up to "
+            f"{self.config.max_draft_tokens} draft tokens in {drafts[self.backend]}"
+        )
+
+
+def choose_setup(
+    roofline: Roofline,
+    *,
+    engine: Engine | None = None,
+    lengths: Lengths | None = None,
+    backend: Backend | None = None,
+    trees: bool | None = None,
+    max_draft_tokens: int | None = None,
+    host_wait_ms: float | None = None,
+    memory_mb: float = ServerConfig.memory_mb,
+    share: bool = ServerConfig.share,
+) -> Setup:
+    """Each `None` is what a server with default flags would have."""
+    device, model = roofline.device, roofline.model
+    if roofline.cache_bytes <= 0:
+        raise ValueError(
+            f"{model.weight_bytes / 1e9:,.0f} GB of weights do not fit on {roofline.cards} x "
+            f"{device.name}: raise --cards"
+        )
+    host_wait_ms = HOST_WAIT_MS if host_wait_ms is None else host_wait_ms
+    if not 0 <= host_wait_ms <= 1000:
+        raise ValueError(f"--host-wait-ms must be from 0 to 1000, got {host_wait_ms}")
+    ascend = device.family == "ascend"
+    engine = engine or ("sglang" if trees or ascend else "vllm")
+    if ascend and (engine == "vllm" or backend == "triton" or trees):
+        raise ValueError("on Ascend, echodraft runs in SGLang, with chains from the host backend")
+    if trees and (engine == "vllm" or backend == "triton"):
+        raise ValueError("only SGLang verifies trees, and only the host backend drafts them")
+
+    usual = default_shape(engine, device, model)
+    shape = usual if lengths is None else SHAPES[lengths]
+    # Where SGLang's attention reads the lengths on the host, drafting there adds no wait.
+    if backend in (None, "auto") and engine == "sglang":
+        backend = "host" if trees or device.family not in ("hopper", "blackwell") else "auto"
+    if trees is None:
+        trees = engine == "sglang" and backend != "triton" and takes_trees(device, model)
+    if backend is None or (backend == "auto" and (not trees or shape is Shape.FIXED)):
+        backend, trees = "triton", False
+    if backend == "host":
+        shape = min(shape, Shape.RAGGED)  # it has the drafts, and so leaves the device no choice
+    config = ServerConfig(
+        max_draft_tokens=max_draft_tokens or default_length(engine, device, model, shape),
+        shape="tree" if trees else "chain",
+        memory_mb=memory_mb,
+        share=share,
+    )
+    return Setup(roofline, engine, shape, backend, config, host_wait_ms / 1e3)

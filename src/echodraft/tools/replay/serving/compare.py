@@ -1,0 +1,165 @@
+"""Serve one load with echodraft, and with each stock method at its best setting."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from echodraft.drafting.preload import Preload
+from echodraft.policy.profile import take_profile
+from echodraft.tools.replay.serving.assumptions import BACKENDS, Setup
+from echodraft.tools.replay.serving.engines import Engine, adaptive_server, our_server, stock_server
+from echodraft.tools.replay.serving.loop import DraftingSeconds, Method, Totals, serve
+from echodraft.tools.replay.serving.peers import AdaptiveVerification, FixedLength, Plain, record
+from echodraft.tools.replay.serving.planned import HandingOver, Planned
+from echodraft.tools.replay.serving.workload import DECODED_TOKENS, Conversation, Workload
+from echodraft.tools.replay.study import STOCK
+
+OURS, SHARING = "echodraft", "echodraft, sharing"
+STOCK_ENGINES: dict[str, Engine] = {
+    "SGLang NGRAM": "sglang",
+    "vLLM ngram": "vllm",
+    "vLLM suffix": "vllm",
+}
+_FIXED_LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
+_ADAPTIVE_LENGTHS = (4, 8, 16, 32)
+_FREE_ROWS = 128  # only where the search for a length begins
+
+
+class Result(NamedTuple):
+    """One method at one setting."""
+
+    totals: Totals
+    plain: Totals  # of the same engine with no speculation
+    draft_tokens: int
+    adaptive: bool = False
+
+    @property
+    def speedup(self) -> float:
+        return self.totals.throughput / self.plain.throughput
+
+
+class Load:
+    """`clients` in a closed loop. As many of them run at once as the KV cache has room for."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        conversations: Sequence[Conversation],
+        clients: int,
+        tokens: int = DECODED_TOKENS,
+    ) -> None:
+        self.clients, self._roofline = clients, setup.roofline
+        self.workload = Workload(conversations, clients, tokens)
+        needed = self._roofline.held_bytes(self.workload.typical_contexts(clients))
+        self.running = min(int(clients * self._roofline.cache_bytes / needed), clients)
+        if not self.running:
+            raise ValueError("the weights leave no room for one request's KV cache: raise --cards")
+        if self.running < clients:
+            self.workload = Workload(conversations, self.running, tokens)
+        self.contexts = self.workload.typical_contexts(self.running)
+        self.plain = cache(lambda engine: self._run(Plain(stock_server(engine, self.running, 0))))
+
+    def ours(self, setup: Setup, preload: Preload | None = None) -> Result:
+        length, trees = setup.config.max_draft_tokens, setup.config.shape == "tree"
+        server, max_draft = our_server(
+            setup.engine, self._roofline, setup.shape, self.running, length, trees
+        )
+        # The engines' dummy steps have no context, so the planner has to learn what that costs.
+        profile = take_profile(server, lambda dummy: self._roofline(dummy.step, ()))
+        if setup.backend == "auto":
+            method: Planned = HandingOver(server, profile, setup.config, preload)
+        else:
+            lag = 0 if setup.backend == "host" else 1
+            method = Planned(server, profile, setup.config, lag, preload, max_draft)
+        host, device = (replace(setup, backend=name).drafting_seconds(OURS) for name in BACKENDS)
+
+        def drafting(contexts: Sequence[int]) -> float:
+            return (host if method.on_host else device)(contexts)
+
+        totals = self._run(method, drafting, setup.config.share)
+        return Result(totals, self.plain(setup.engine), length)
+
+    def stock(self, setup: Setup, name: str, max_length: int | None = None) -> list[Result]:
+        """The method at its best fixed length and, if it has that, with adaptive verification."""
+        engine, size = STOCK_ENGINES[name], self.running
+        longest = min(max_length or _FIXED_LENGTHS[-1], _FIXED_LENGTHS[-1])
+        drafting = setup.drafting_seconds(name)
+        recorded = record(STOCK[name](longest), self.workload, size)
+
+        def fixed(length: int) -> Result:
+            method = FixedLength(stock_server(engine, size, length), recorded)
+            return Result(self._run(method, drafting), self.plain(engine), length)
+
+        def adaptive(length: int) -> Result:
+            # vLLM profiles at a context that the user can set. This is the one that fits the load.
+            method = AdaptiveVerification(
+                adaptive_server(self._roofline.model, size, length),
+                recorded,
+                lambda step: self._roofline(step, self.contexts),
+            )
+            return Result(self._run(method, drafting), self.plain(engine), length, True)
+
+        found = [_climb(fixed, _FIXED_LENGTHS, longest, _FREE_ROWS / size, patience=2)]
+        if name == "vLLM suffix":
+            found.append(_climb(adaptive, _ADAPTIVE_LENGTHS, longest, 16, patience=1))
+        return found
+
+    def _run(
+        self, method: Method, drafting: DraftingSeconds = lambda _: 0.0, share: bool = True
+    ) -> Totals:
+        conversations = self.workload.send(share)
+        return serve(method, conversations, self.running, self._roofline, drafting, drain=False)
+
+
+def _climb(
+    run: Callable[[int], Result], lengths: Sequence[int], longest: int, guess: float, patience: int
+) -> Result:
+    """The best length: one that the `patience` next longer and next shorter ones do not beat."""
+    lengths = sorted({min(length, longest) for length in lengths})
+    at = cache(lambda index: run(lengths[index]))
+    best = min(range(len(lengths)), key=lambda index: abs(lengths[index] - guess))
+    while True:
+        near = range(max(best - patience, 0), min(best + patience + 1, len(lengths)))
+        better = max(near, key=lambda index: at(index).speedup)
+        if better == best:
+            return at(best)
+        best = better
+
+
+@dataclass
+class Comparison:
+    clients: int
+    contexts: list[int]  # typical of those that run, which are fewer if the KV cache is full
+    copies: int  # how often the log had to be sent
+    results: dict[str, Result]  # by method, ours first
+    sharing: Result | None  # ours with ECHODRAFT_SHARE=1, unless `results` has that
+
+    @property
+    def with_sharing(self) -> dict[str, Result]:
+        sharing = {SHARING: self.sharing} if self.sharing else {}
+        return {OURS: self.results[OURS]} | sharing | self.results
+
+    @property
+    def running(self) -> int:
+        return len(self.contexts)
+
+    @property
+    def plain(self) -> Totals:
+        return self.results[OURS].plain
+
+
+def compare(
+    setup: Setup,
+    conversations: Sequence[Conversation],
+    clients: int,
+    max_length: int | None,
+    preload: Preload | None,
+) -> Comparison:
+    load = Load(setup, conversations, clients)
+    results = {OURS: load.ours(setup, preload)}
+    shared = replace(setup, config=replace(setup.config, share=True))
+    sharing = None if setup.config.share else load.ours(shared, preload)
+    for name in STOCK:
+        results[name] = max(load.stock(setup, name, max_length), key=lambda each: each.speedup)
+    return Comparison(clients, load.contexts, load.workload.copies, results, sharing)

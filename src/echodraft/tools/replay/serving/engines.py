@@ -1,0 +1,106 @@
+"""The servers that each engine runs: with echodraft's defaults, with a stock method, or with none.
+
+Each is taken to admit all the clients, whatever the engine's default limit on requests.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from echodraft.plugin.sglang import graph_sizes as sglang
+from echodraft.plugin.vllm import sizing as vllm
+from echodraft.policy.shape import Server, Shape
+from echodraft.tools.replay.serving.architecture import Architecture
+from echodraft.tools.replay.serving.devices import Device
+from echodraft.tools.replay.serving.roofline import Roofline
+
+Engine = Literal["vllm", "sglang"]
+ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+
+_RECURRENT_DRAFT_TOKENS, _SGLANG_STOCK_DRAFT_TOKENS = 3, 11
+# The rows of adaptive verification's default graphs: four sizes to a doubling.
+_ADAPTIVE_ROWS = (1, 2, 4, *(n << shift for shift in range(1, 7) for n in (4, 5, 6, 7)), 512)
+_MAX_LOGITS = 1 << 28  # of a step whose lengths vLLM sets on the device
+
+
+def default_shape(engine: Engine, device: Device, model: Architecture) -> Shape:
+    """What the attention backend allows that the engine picks for this card and model."""
+    recent = device.family in ("hopper", "blackwell")
+    if engine == "sglang":
+        return Shape.DEVICE if recent and not model.state_bytes else Shape.UNIFORM
+    if model.is_mla:
+        return {"blackwell": Shape.DEVICE, "hopper": Shape.RAGGED}.get(device.family, Shape.UNIFORM)
+    return Shape.DEVICE if recent or device.family == "rocm" else Shape.RAGGED
+
+
+def takes_trees(device: Device, model: Architecture) -> bool:
+    """Whether echodraft gives SGLang's usual attention backend trees."""
+    if model.is_mla or model.state_bytes or any(layers.window for layers in model.attention):
+        return False
+    return device.family in ("ampere", "hopper")
+
+
+def default_length(engine: Engine, device: Device, model: Architecture, shape: Shape) -> int:
+    if engine == "sglang":
+        if model.state_bytes or shape is Shape.FIXED:
+            return _SGLANG_STOCK_DRAFT_TOKENS
+        return sglang.DEFAULT_WIDTH - 1 - (device.family == "ascend")
+    if model.state_bytes:
+        return _RECURRENT_DRAFT_TOKENS
+    # For MLA, vLLM's default is as short as at a fixed shape.
+    server = vllm.default_server(Shape.FIXED if model.is_mla else shape, *_vllm_limits(device, 1))
+    return server.widths[-1] - 1
+
+
+def our_server(
+    engine: Engine, roofline: Roofline, shape: Shape, clients: int, length: int, trees: bool
+) -> tuple[Server, Callable[[int], int] | None]:
+    """The server, and the longest draft that its scheduler allows at each batch size."""
+    if engine == "sglang":
+        return sglang.default_server(shape, clients, length + 1, trees=trees), None
+    requests, budget = _vllm_limits(roofline.device, clients)
+    server = vllm.default_server(shape, requests, budget, length)
+    if shape is Shape.FIXED:
+        return server, None
+    if shape is Shape.DEVICE:
+        server = replace(server, max_rows=min(budget, _MAX_LOGITS // roofline.model.vocab_size))
+    least = vllm.short_width(budget, requests)
+    return server, lambda size: vllm.reserved_width(server.widths, size, budget, least) - 1
+
+
+def stock_server(engine: Engine, clients: int, length: int) -> Server:
+    """With drafts of one length, or with none."""
+    width = length + 1
+    if engine == "sglang":
+        server = sglang.default_server(Shape.FIXED, clients, width)
+        sizes = server.uniform_graphs[width]
+        graphs = {width: sizes if length else sglang.plain_batch_sizes(sizes)}
+        return replace(server, uniform_graphs=graphs)
+    # Prefill's sizes are those that plain decoding has too.
+    server = vllm.default_server(Shape.FIXED, clients, 2 * clients * (width + 1), max(length, 1))
+    if not length:
+        sizes = sorted({min(size, clients) for size in server.piecewise_graphs})
+        server = replace(server, uniform_graphs={1: sizes})
+    return replace(server, widths=(width,))
+
+
+def adaptive_server(model: Architecture, clients: int, length: int) -> Server:
+    """vLLM's with adaptive verification, whose full graphs take any lengths."""
+    most = min(clients * (length + 1), _ADAPTIVE_ROWS[-1])
+    return replace(
+        stock_server("vllm", clients, length),
+        shape=Shape.DEVICE,
+        uniform_graphs={},
+        ragged_graphs={min(rows, most): min(rows, clients) for rows in _ADAPTIVE_ROWS},
+        max_rows=_MAX_LOGITS // model.vocab_size,
+    )
+
+
+def _vllm_limits(device: Device, clients: int) -> tuple[int, int]:
+    """`vllm serve`'s most requests and tokens in a step."""
+    if device.memory < 70 * 2**30 or device.family == "ampere":
+        requests, budget = 256, 2048
+    else:
+        requests, budget = 1024, 8192 if device.memory < 160 * 2**30 else 16_384
+    scale = -(-clients // requests)
+    return scale * requests, scale * budget

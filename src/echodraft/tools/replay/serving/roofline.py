@@ -1,0 +1,85 @@
+"""The seconds of a decode step, from the bytes that it reads and the products that it computes."""
+
+from collections.abc import Sequence
+
+from echodraft.policy.shape import Graph, Step
+from echodraft.tools.replay.serving.architecture import Architecture
+from echodraft.tools.replay.serving.devices import Device
+
+_USABLE_MEMORY = 0.9
+_MAX_WEIGHT_SHARE = 0.75  # of the memory, when the number of cards is ours to choose
+_MAX_CARDS = 64
+_ALL_REDUCE_SECONDS = 10e-6
+# What the host takes to launch a layer. A step is no shorter, but the device works meanwhile.
+_LAUNCH_SECONDS = {Graph.PIECEWISE: 0.1e-3, Graph.NONE: 0.25e-3}
+
+
+def _bound(reading: float, computing: float) -> float:
+    """The longer of the two, with a rounded corner: near it, neither hides the other fully."""
+    return float((reading**3 + computing**3) ** (1 / 3))
+
+
+class Roofline:
+    """A model on `cards` devices, in tensor parallelism. With `None`, on as few as hold it."""
+
+    def __init__(self, device: Device, model: Architecture, cards: int | None) -> None:
+        self.device, self.model = device, model
+        self.cards = cards or _fewest_cards(device, model)
+        self._bandwidth, self._flops = self.cards * device.bandwidth, self.cards * device.flops
+        in_8_bits = model.activations == "int8" or (model.activations == "fp8" and device.has_fp8)
+        self._weight_flops = self._flops * (2 if in_8_bits else 1)
+        self._attention = [
+            layers._replace(kv_bytes=layers.kv_bytes * max(self.cards / layers.kv_heads, 1))
+            for layers in model.attention
+        ]
+        self._by_rows: dict[int, float] = {}
+
+    @property
+    def cache_bytes(self) -> float:
+        """The memory that the weights leave."""
+        return _USABLE_MEMORY * self.cards * self.device.memory - self.model.weight_bytes
+
+    def held_bytes(self, contexts: Sequence[int]) -> float:
+        """What requests of these lengths take of it."""
+        kv = sum(each.kv_bytes * _cached(contexts, each.window) for each in self._attention)
+        return kv + len(contexts) * self.model.state_bytes
+
+    def __call__(self, step: Step, contexts: Sequence[int]) -> float:
+        if step.rows not in self._by_rows:
+            self._by_rows[step.rows] = self._outside_attention(step.rows)
+        seconds = self._by_rows[step.rows]
+        for kv_bytes, flops, _, window in self._attention:
+            per_token = _bound(
+                kv_bytes / self._bandwidth, flops * step.rows / step.batch_size / self._flops
+            )
+            seconds += per_token * _cached(contexts, window)
+        # A recurrent state is read once, and written for each row, to roll back to.
+        seconds += self.model.state_bytes * (step.batch_size + step.rows) / self._bandwidth
+        return max(seconds, self.model.layers * _LAUNCH_SECONDS.get(step.graph, 0))
+
+    def _outside_attention(self, rows: int) -> float:
+        model, cards = self.model, self.cards
+        # Rows are taken to choose their experts independently and evenly.
+        reached = 1 - (1 - model.expert_share) ** rows
+        seconds = model.layers * self.device.layer_seconds
+        for (params, size), read, used in (
+            (model.dense, 1, 1),
+            (model.experts, reached, model.expert_share),
+        ):
+            computing = 2 * params * used * rows / self._weight_flops
+            seconds += _bound(size * read / self._bandwidth, computing)
+        if cards > 1:
+            sent = 2 * (cards - 1) / cards * rows * model.hidden_size * 2
+            seconds += 2 * model.layers * (_ALL_REDUCE_SECONDS + sent / self.device.link)
+        return seconds
+
+
+def _cached(contexts: Sequence[int], window: int | None) -> int:
+    return sum(contexts) if window is None else sum(min(each, window) for each in contexts)
+
+
+def _fewest_cards(device: Device, model: Architecture) -> int:
+    cards = 1
+    while model.weight_bytes > _MAX_WEIGHT_SHARE * cards * device.memory and cards < _MAX_CARDS:
+        cards *= 2
+    return cards

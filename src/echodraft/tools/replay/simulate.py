@@ -1,0 +1,163 @@
+"""Count the steps that greedy verification would take over recorded text."""
+
+import zlib
+from collections import deque
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from echodraft.drafting.draft import Draft
+from echodraft.drafting.scopes import Throwaway, has_lasting_scope
+from echodraft.drafting.tokens import TokenIds
+from echodraft.tools.logs.turns import Turn
+from echodraft.verify import DraftProvider
+
+_LOADS = {0: "idle", 0.02: "light", 0.1: "busy", 0.3: "saturated"}
+TOKEN_COSTS = tuple(_LOADS)
+_CALIBRATION_BINS = 20
+_MAX_WAITING = 128  # turns of one conversation, which bounds the memory that they hold
+
+
+def describe_load(token_cost: float) -> str:
+    return f"{_LOADS[token_cost]} ({token_cost:g})" if token_cost in _LOADS else f"{token_cost:g}"
+
+
+def scope_in_a_server(turn: Turn, record: int, share: bool) -> str:
+    """A turn's own scope is its salt. The choices of a request have one record and one prompt."""
+    if has_lasting_scope(turn.scope, share):
+        return turn.scope
+    return Throwaway(f"{record} {zlib.crc32(turn.prompt.tobytes())}")
+
+
+class ScopedProvider(DraftProvider, Protocol):
+    def start(self, request_id: Hashable, prompt_ids: TokenIds, scope: str = "", /) -> None: ...
+
+
+@dataclass
+class Tally:
+    """What a replay counted. A request's first token comes from prefill and is left out."""
+
+    requests: int = 0
+    tokens: int = 0
+    steps: int = 0
+    verified: int = 0
+    # For each probability bin: accepted tokens minus their expected number.
+    _residuals: list[float] = field(default_factory=lambda: [0.0] * (_CALIBRATION_BINS + 1))
+
+    @property
+    def accepted(self) -> int:
+        return self.tokens - self.steps
+
+    @property
+    def tokens_per_step(self) -> float:
+        return self.tokens / self.steps
+
+    @property
+    def wasted(self) -> float:
+        """The share of the verified draft tokens that were rejected."""
+        return (self.verified - self.accepted) / max(self.verified, 1)
+
+    @property
+    def calibration_error(self) -> float:
+        """The expected calibration error of the verified tokens' probabilities."""
+        return sum(map(abs, self._residuals)) / max(self.verified, 1)
+
+    def speedup(self, token_cost: float) -> float:
+        """The modelled speed-up, if each verified token adds `token_cost` to a step."""
+        return self.tokens / (self.steps + token_cost * self.verified)
+
+    def count_step(self, draft: Draft, path: Sequence[int]) -> None:
+        self.tokens += len(path) + 1
+        self.steps += 1
+        self.verified += len(draft.tokens)
+        for index, probability in enumerate(draft.probabilities):
+            self._residuals[int(probability * _CALIBRATION_BINS)] += (index in path) - probability
+
+
+def accepted_path(draft: Draft, upcoming: Sequence[int]) -> list[int]:
+    """The indices of the draft's tokens that match a prefix of `upcoming`."""
+    path: list[int] = []
+    last_accepted = -1
+    for index, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
+        if parent == last_accepted and len(path) < len(upcoming) and token == upcoming[len(path)]:
+            path.append(index)
+            last_accepted = index
+    return path
+
+
+@dataclass
+class _Running:
+    turn: Turn
+    later_turns: deque[Turn]
+    done: int = 0
+
+
+class Simulation:
+    """A server that decodes up to `concurrency` requests in each step, in order of arrival.
+
+    A conversation's turns wait for each other. Otherwise a later prompt would hand an answer to
+    the drafter before it was generated. Without `share`, a request with no salt is a scope of its
+    own.
+    """
+
+    def __init__(self, drafter: ScopedProvider, concurrency: int = 1, share: bool = True) -> None:
+        self._drafter, self._concurrency, self._share = drafter, concurrency, share
+        self._running: dict[Hashable, _Running] = {}
+        self._tally = Tally()
+
+    def submit(self, turn: Turn) -> None:
+        """Take a request, and decode until there is room for the next."""
+        queue = self._queue_for(turn)
+        if queue is None:
+            self._start(turn, deque())
+        else:
+            queue.append(turn)
+        while len(self._running) >= self._concurrency or len(queue or ()) > _MAX_WAITING:
+            self._step()
+
+    def drain(self) -> Tally:
+        while self._running:
+            self._step()
+        return self._tally
+
+    def _step(self) -> None:
+        request_ids = list(self._running)
+        for request_id, draft in zip(request_ids, self._drafter.propose(request_ids), strict=True):
+            request = self._running[request_id]
+            output = request.turn.output
+            # The target produces the last token of a step itself, so the final one is no gain.
+            end = min(request.done + len(draft.tokens), len(output) - 1)
+            path = accepted_path(draft, output[request.done : end])
+            self._tally.count_step(draft, path)
+            self._commit(request_id, len(path) + 1)
+
+    def _queue_for(self, turn: Turn) -> deque[Turn] | None:
+        for request in self._running.values():
+            if turn.follows(request.later_turns[-1] if request.later_turns else request.turn):
+                return request.later_turns
+        return None
+
+    def _start(self, turn: Turn, later_turns: deque[Turn]) -> None:
+        request_id = self._tally.requests
+        self._tally.requests += 1
+        record = request_id if turn.record is None else turn.record
+        self._drafter.start(request_id, turn.prompt, scope_in_a_server(turn, record, self._share))
+        self._running[request_id] = _Running(turn, later_turns)
+        self._commit(request_id, 1)
+
+    def _commit(self, request_id: Hashable, count: int) -> None:
+        request = self._running[request_id]
+        self._drafter.extend(request_id, request.turn.output[request.done : request.done + count])
+        request.done += count
+        if request.done >= len(request.turn.output):
+            self._drafter.finish(request_id)
+            del self._running[request_id]
+            if request.later_turns:
+                self._start(request.later_turns.popleft(), request.later_turns)
+
+
+def replay(drafter: ScopedProvider, turns: Iterable[Turn], concurrency: int = 1) -> Tally:
+    simulation = Simulation(drafter, concurrency)
+    for turn in turns:
+        simulation.submit(turn)
+    return simulation.drain()
