@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -91,6 +92,11 @@ def test_the_kernels_take_only_the_model_from_the_drafter():
     kernels = (module for module in imports if module.startswith("echodraft.kernels."))
     used = {name for module in kernels for name in imports[module] if ".drafting." in name}
     assert used == {f"echodraft.drafting.{name}" for name in ("model", "features", "head_model")}
+
+
+def test_no_folder_has_more_than_20_source_files():
+    counts = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert {folder: count for folder, count in counts.items() if count > 20} == {}
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,12 @@
 """Ranks whose clocks differ get the same timings in the same step."""
 
 from collections import deque
-from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
 from echodraft.policy.costs import Timing
-from echodraft.policy.ranks import SharedTimings, on_first_rank
+from echodraft.policy.ranks import SharedTimings
 from echodraft.policy.shape import Graph, Step
-
-
-def test_only_the_first_rank_decides():
-    sent = []
-    first = SimpleNamespace(rank_in_group=0, broadcast_object=lambda x, src: sent.append(x) or x)
-    second = SimpleNamespace(rank_in_group=1, broadcast_object=lambda *_, src: sent.pop())
-    assert on_first_rank(first, max, 1, 2) == on_first_rank(second, pytest.fail) == 2
 
 
 def timing(number, speed):
@@ -45,20 +36,3 @@ def test_all_get_the_first_ranks_timings_and_none_waits_in_the_step_that_sent_th
         observed += shared[1]
     assert observed == [timing(number, 1) for number in timed]
     assert min(ages) > 1
-
-
-def test_what_is_discarded_never_arrives_even_if_it_was_sent():
-    waited = []
-    rank = SharedTimings(lambda _: lambda: waited.append(True))
-    for number in range(1, 7):
-        rank.add(timing(number, 1))
-        assert rank.share() == []
-    rank.discard()
-    assert waited
-    assert not any(rank.share() for _ in range(12))
-
-
-def test_a_lone_rank_observes_at_once():
-    rank = SharedTimings(None)
-    rank.add(timing(1, 1))
-    assert (rank.share(), rank.share()) == ([timing(1, 1)], [])

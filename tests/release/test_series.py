@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from echodraft.plugin import patches
-from echodraft.plugin.versions import SUPPORTED
+from echodraft.plugin.releases import SUPPORTED
 from patches import regenerate
 from patches.series import (
     FOLDER,

@@ -1,13 +1,16 @@
 """Start an engine's drafter warm, from ECHODRAFT_MEMORY_FILE."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from echodraft.drafting.memory_file import read_memory_file
 from echodraft.drafting.preload import Preload
 from echodraft.flags import Flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.tokenizer import TokenizerSource, fingerprint
+
+if TYPE_CHECKING:  # it imports torch, which `doctor` does without
+    from echodraft.plugin.ranks import Ranks
 
 
 def read_preload(flags: Flags, tokenizer: Callable[[], TokenizerSource]) -> Preload | None:
@@ -27,11 +30,10 @@ def read_preload(flags: Flags, tokenizer: Callable[[], TokenizerSource]) -> Prel
 
 
 def shared_preload(
-    flags: Flags, tokenizer: Callable[[], TokenizerSource], group: Any
+    flags: Flags, tokenizer: Callable[[], TokenizerSource], ranks: "Ranks"
 ) -> Preload | None:
     """The first rank's text: ranks that read different files would verify different drafts."""
-    preload = read_preload(flags, tokenizer) if group.rank_in_group == 0 else None
-    return group.broadcast_object(preload, src=0)
+    return ranks.on_first(read_preload, flags, tokenizer)
 
 
 def describe_memory(flags: Flags, preload: Preload | None) -> str:

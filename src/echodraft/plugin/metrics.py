@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from echodraft.policy.gauges import Gauges
+
 
 class Counts(NamedTuple):
     """A step is one request's share of a decode pass. Padding is no draft token."""
@@ -19,13 +21,6 @@ class Counts(NamedTuple):
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts(*map(sum, zip(self, other, strict=True)))
-
-
-class Gauges(NamedTuple):
-    """The planner's estimates at the latest batch size."""
-
-    token_cost: float | None = None
-    speedup: float | None = None
 
 
 _HELP = (

@@ -5,7 +5,6 @@ to a device or crash: `python -m echodraft.plugin.probe ENGINE REPORT`.
 """
 
 import json
-import pkgutil
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -13,16 +12,8 @@ from typing import Any
 
 from echodraft import DraftConfig, Drafter
 from echodraft.flags import read_flags, settings
+from echodraft.plugin.declarations import declared_hooks
 from echodraft.plugin.hooks import OUTCOMES, Hook
-
-
-def _declared(engine: str) -> list[Hook]:
-    package = import_module(f"echodraft.plugin.{engine}")
-    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
-    modules = [import_module(f".{name}", package.__name__) for name in names if "hooks" in name]
-    values = (value for module in modules for value in vars(module).values())
-    members = (member for value in values if isinstance(value, tuple) for member in value)
-    return list(dict.fromkeys(member for member in members if isinstance(member, Hook)))
 
 
 def _describe(hook: Hook, off: set[str], finished: bool) -> dict[str, Any]:
@@ -62,7 +53,7 @@ def probe(engine: str) -> dict[str, Any]:
     except (Exception, SystemExit) as error:
         report["error"] = str(error) or repr(error)
     off = {setting.name for setting in settings() if not setting.value}
-    hooks = [_describe(hook, off, not report["error"]) for hook in _declared(engine)]
+    hooks = [_describe(hook, off, not report["error"]) for hook in declared_hooks(engine)]
     return report | {"hooks": hooks}
 
 

@@ -3,16 +3,17 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
 from echodraft.drafting.model import PROBABILITY_ONE
-from echodraft.policy.forecast import Probabilities
+from echodraft.policy.loop import Outcome
 
-_Step = TypeVar("_Step")
+_STEPS_PER_HEAD_TIMING = 8
+
+_Span = tuple[Any, Any]  # two events
 
 
 class HostEvent:
@@ -36,31 +37,24 @@ def make_event(device: torch.device) -> Any:
     return torch.get_device_module(device).Event(enable_timing=True)
 
 
-@dataclass
-class StepResult(Generic[_Step]):
-    """What the device adds to a step. One that did not draft has no drafting time."""
-
-    step: _Step
-    probabilities: Probabilities | None
-    seconds: float | None  # since the end of the step before
-    drafting_seconds: float | None
-
-
 class _Buffer:
+    """What the device writes of one step."""
+
     def __init__(self, shape: tuple[int, int], device: torch.device, pin_memory: bool) -> None:
         self.probabilities = torch.zeros(
             shape, dtype=torch.int32, device="cpu", pin_memory=pin_memory
         )
         self.began, self.drafted, self.ended = (make_event(device) for _ in range(3))
-        self.requests: int | None = None  # whose probabilities it holds
-        self.drafting_end: Any = None  # one of the events, if its step drafted
 
 
-class Readback(Generic[_Step]):
+class Readback:
     """A pinned ring buffer. `max_in_flight` steps may be unfinished when the next is launched.
 
-    A step is whatever the caller wants to have back with its result. Each copy to the host is
-    made within `copy_context`, from the tensor that the context gives.
+    A step's time runs from the end of the step before it, so the device's idle time counts too.
+
+    Args:
+        shape: The most that a step's probabilities may have.
+        copy_context: Each copy to the host is made within it, from the tensor that it gives.
     """
 
     def __init__(
@@ -71,52 +65,64 @@ class Readback(Generic[_Step]):
         pin_memory: bool,
         copy_context: Callable[[torch.Tensor], AbstractContextManager[torch.Tensor]] = nullcontext,
     ) -> None:
-        self.max_in_flight = max_in_flight
-        self._copy_context = copy_context
-        # One more is being filled, and one holds the end of the last step that was read.
-        self._ring = deque(_Buffer(shape, device, pin_memory) for _ in range(max_in_flight + 2))
-        self._pending: deque[tuple[_Step, _Buffer]] = deque()
-        self._last_end: Any = None
-        self._drafting_end: Any = None
+        self._device, self._copy_context = device, copy_context
+        # One more has just been launched, one is being filled, and one has the end of the last
+        # step that was read.
+        self._ring = deque(_Buffer(shape, device, pin_memory) for _ in range(max_in_flight + 3))
+        self._steps = 0
+        self._drafting: _Span | None = None
+        self._head: list[_Span] = []
 
     def begin_drafting(self) -> None:
         """The device gets here once it has finished what is queued, and no sooner than the host."""
-        self._ring[0].began.record()
-        self._drafting_end = self._ring[0].ended
+        buffer = self._ring[0]
+        buffer.began.record()
+        self._drafting = buffer.began, buffer.ended
 
     def end_drafting(self) -> None:
         """Without this call, drafting lasts until the end of the step."""
-        self._drafting_end = self._ring[0].drafted
-        self._drafting_end.record()
-
-    def end_step(self, step: _Step, probabilities: torch.Tensor | None) -> None:
-        """`probabilities` [requests, K] are Q15, and `None` if none were made on the device."""
         buffer = self._ring[0]
-        self._ring.rotate(-1)
-        buffer.requests = None if probabilities is None else len(probabilities)
+        buffer.drafted.record()
+        self._drafting = buffer.began, buffer.drafted
+
+    @contextmanager
+    def timing_head(self) -> Iterator[None]:
+        """Around each of a draft head's parts in a step. One step in a few is timed."""
+        if self._steps % _STEPS_PER_HEAD_TIMING != _STEPS_PER_HEAD_TIMING - 1:
+            yield
+            return
+        began, ended = make_event(self._device), make_event(self._device)
+        began.record()
+        yield
+        ended.record()
+        self._head.append((began, ended))
+
+    def end_step(self, probabilities: torch.Tensor | None = None) -> Callable[[], Outcome]:
+        """Returns a function that waits for the step's outcome.
+
+        `probabilities` [requests, K] are Q15, and `None` if no drafts were made on the device.
+        """
+        buffer, copy = self._ring[0], None
         if probabilities is not None:
             with self._copy_context(probabilities) as source:
-                buffer.probabilities[: buffer.requests].copy_(source, non_blocking=True)
-        buffer.drafting_end, self._drafting_end = self._drafting_end, None
+                copy = buffer.probabilities[: len(source)].copy_(source, non_blocking=True)
         buffer.ended.record()
-        self._pending.append((step, buffer))
+        whole = (self._ring[-1].ended, buffer.ended) if self._steps else None
+        drafting, head, self._drafting, self._head = self._drafting, self._head, None, []
+        self._ring.rotate(-1)
+        self._steps += 1
 
-    def results(self, in_flight: int) -> Iterator[StepResult[_Step]]:
-        """Wait for all steps but the last `in_flight`."""
-        while len(self._pending) > in_flight:
-            step, buffer = self._pending.popleft()
+        def wait() -> Outcome:
             buffer.ended.synchronize()
-            probabilities = seconds = drafting_seconds = None
-            if self._last_end is not None:
-                seconds = self._last_end.elapsed_time(buffer.ended) / 1e3
-            if buffer.requests is not None:
-                probabilities = buffer.probabilities.numpy()[: buffer.requests] / PROBABILITY_ONE
-            if buffer.drafting_end is not None:
-                drafting_seconds = buffer.began.elapsed_time(buffer.drafting_end) / 1e3
-            self._last_end = buffer.ended
-            yield StepResult(step, probabilities, seconds, drafting_seconds)
+            return Outcome(
+                None if copy is None else copy.numpy() / PROBABILITY_ONE,
+                _seconds(whole) if whole else None,
+                _seconds(drafting) if drafting else None,
+                sum(map(_seconds, head)) if head else None,
+            )
 
-    def discard(self) -> None:
-        """Drop the steps so far, once the device has finished with their buffers."""
-        for _ in self.results(in_flight=0):
-            pass
+        return wait
+
+
+def _seconds(span: _Span) -> float:
+    return span[0].elapsed_time(span[1]) / 1e3

@@ -97,7 +97,7 @@ class Planner:
         lagged: bool = False,
         head_steps: int = 0,
     ) -> None:
-        self.server = server
+        self.server, self.max_requests = server, max_requests
         self._head_steps = head_steps
         self._sure_copies = SureCopies(max_requests, head_steps)
         self._profile = self._measured = costs if isinstance(costs, Profile) else None
@@ -140,10 +140,6 @@ class Planner:
             return self._fixed_cost
         cost = self._bucket(batch_size).costs.of(choices.features[choices.widest, None]).item()
         return max(cost / choices.lengths.item(choices.widest), _MIN_TOKEN_COST)
-
-    def drafting_cost(self, batch_size: int) -> float:
-        """What drafting adds to a plain step, or 0 until that has been measured."""
-        return self._bucket(batch_size).costs.drafting
 
     def speedup(self, batch_size: int) -> float | None:
         """What recent steps of about this size were expected to gain over plain decoding."""

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from echodraft.plugin import diagnosis
-from echodraft.plugin.versions import SUPPORTED
+from echodraft.plugin import doctor as diagnosis
+from echodraft.plugin.releases import SUPPORTED
 
 [FIRST_SGLANG] = (bound.version for bound in SUPPORTED["sglang"] if bound.operator == ">=")
 

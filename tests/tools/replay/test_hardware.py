@@ -154,7 +154,7 @@ def test_windows_and_recurrent_states():
         ("h200", DEEPSEEK, None, ("vllm", "host", "triton", "chain", 7)),
         ("h200", QWEN3_NEXT, None, ("vllm", "device", "triton", "chain", 3)),
         ("a100", LLAMA, "sglang", ("sglang", "uniform", "host", "tree", 16)),
-        ("h100", LLAMA, "sglang", ("sglang", "device", "auto", "tree", 16)),
+        ("h100", LLAMA, "sglang", ("sglang", "device", "triton", "chain", 16)),
         ("b200", LLAMA, "sglang", ("sglang", "device", "triton", "chain", 16)),
         ("910b", LLAMA, None, ("sglang", "uniform", "host", "chain", 15)),
     ],

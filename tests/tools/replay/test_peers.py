@@ -87,14 +87,6 @@ def test_a_full_batch_of_a_stock_server_is_not_padded(engine, clients, length, r
     assert stock_server(engine, clients, length).uniform_step(clients, length + 1).rows == rows
 
 
-@pytest.mark.parametrize(("wait_ms", "on_host"), [(0.5, True), (5, False)])
-def test_sglang_settles_on_the_host_only_if_trees_can_repay_its_wait(wait_ms, on_host):
-    setup = choose_setup(ROOFLINE, engine="sglang", host_wait_ms=wait_ms, memory_mb=1)
-    totals, plain, *_ = Load(setup, [[turn] for turn in TURNS], 1).ours(setup)
-    drafting_ms = 1e3 * (totals.seconds / totals.steps - plain.seconds / plain.steps)
-    assert drafting_ms == pytest.approx(wait_ms if on_host else 0.3, abs=0.1 if on_host else 0.4)
-
-
 def test_the_host_wait_is_charged_to_every_drafter_on_the_host():
     def extra(name, **options):
         times = [

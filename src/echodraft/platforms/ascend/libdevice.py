@@ -13,13 +13,21 @@ from typing import Any
 
 from triton.language import constexpr
 
+from echodraft.plugin.hooks import hook
+
 _GENERIC = "triton.language.extra.libdevice"
 # triton-ascend renamed its folder after 3.2.0.
 _LIBRARIES = ("triton.language.extra.cann.libdevice", "triton.language.extra.ascend.libdevice")
 
 
+@hook(
+    "triton.compiler.code_generator.CodeGenerator.visit_Attribute",
+    "triton.compiler.code_generator.CodeGenerator.visit_Name",
+    flag="ECHODRAFT_NPU",
+    retired_by="a module map for libdevice in triton-ascend's backend",
+)
 def resolve_function(original: Callable[[Any, ast.AST], Any], generator: Any, node: ast.AST) -> Any:
-    """Around the code generator's evaluation of a name or an attribute."""
+    """On Ascend, Triton's generic libdevice functions return None."""
     value = original(generator, node)
     function = value.value if isinstance(value, constexpr) else value
     if not isinstance(function, FunctionType) or function.__module__ != _GENERIC:

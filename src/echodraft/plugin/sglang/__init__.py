@@ -6,11 +6,11 @@ from typing import Any
 
 from echodraft.flags import FlagError, Flags, read_flags
 from echodraft.plugin.hooks import StartupError, install
+from echodraft.plugin.releases import check_engine_version
 from echodraft.plugin.sglang.draft_hooks import CAPABILITY_HOOKS, FRONT_END_HOOKS
 from echodraft.plugin.sglang.hooks import ASCEND_LOAD_HOOKS, CREATE_WORKER, LOAD_HOOKS, apply_hook
 from echodraft.plugin.sglang.npu_kernels import install_on_npu, kda_hooks
 from echodraft.plugin.sglang.output_hooks import DETOKENIZER_HOOKS
-from echodraft.plugin.versions import check_engine_version
 
 
 def register() -> None:

@@ -19,6 +19,7 @@ from echodraft.platforms import ASCEND, Platform, platform_of
 from echodraft.platforms.ascend.support import why_unsupported
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import read_preload
+from echodraft.plugin.releases import check_engine_version
 from echodraft.plugin.sglang.algorithms import is_ngram
 from echodraft.plugin.sglang.backends import NAMES, UNKNOWN
 from echodraft.plugin.sglang.draft_length import default_width, flag_width
@@ -29,7 +30,6 @@ from echodraft.plugin.sglang.launch_flags import carry_flags, refuse_ray
 from echodraft.plugin.sglang.limits import resolve_without_limits
 from echodraft.plugin.sglang.shapes import has_sliding_window, model_takes_trees, verify_backend
 from echodraft.plugin.sglang.verify_backend import settle_verify_backend
-from echodraft.plugin.versions import check_engine_version
 from echodraft.tokenizer import TokenizerSource
 
 logger = logging.getLogger("echodraft")

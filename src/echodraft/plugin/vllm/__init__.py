@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from echodraft.flags import FlagError, Flags, read_flags, settings
-from echodraft.plugin.versions import SUPPORTED
+from echodraft.plugin.releases import SUPPORTED
 
 METHOD = "echodraft"
 # With ECHODRAFT_JOINT=1, the method of a draft head becomes one of these.

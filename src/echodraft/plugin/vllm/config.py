@@ -15,7 +15,7 @@ from echodraft.drafting.config import MAX_DRAFT_TOKENS, DraftConfig, check_integ
 from echodraft.flags import Flags, read_flags, warn_of_unknown_flags
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import read_preload
-from echodraft.plugin.versions import check_engine_version
+from echodraft.plugin.releases import check_engine_version
 from echodraft.plugin.vllm.draft_length import allocated_length, defer_default
 from echodraft.plugin.vllm.hooks import (
     ARGUMENT_HOOKS,

@@ -6,7 +6,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from echodraft.plugin.diagnosis import diagnose
+from echodraft.plugin.doctor import diagnose
 from echodraft.tokenizer import TokenizerSource
 from echodraft.tools.cli import common
 

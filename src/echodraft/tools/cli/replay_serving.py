@@ -1,7 +1,6 @@
 """The part of `echodraft replay` that `--device` asks for: its options and its report."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,7 +10,6 @@ from rich.table import Column, Table
 from echodraft.tools.cli import common
 from echodraft.tools.replay.serving.architecture import Architecture, from_params
 from echodraft.tools.replay.serving.assumptions import (
-    BACKENDS,
     HOST_WAIT_MS,
     Backend,
     Lengths,
@@ -196,14 +194,10 @@ def print_report(setup: Setup, loads: list["Comparison"]) -> None:
 
 def _assumptions(setup: Setup, load: "Comparison") -> list[str]:
     model, device = setup.roofline.model, setup.roofline.device
-    ours, *stock = load.results
-    drafters = [(ours, ours, setup)]
-    if setup.backend == "auto":
-        drafters = [(f"{ours} ({each})", ours, replace(setup, backend=each)) for each in BACKENDS]
     drafting = ", ".join(
-        f"{label} {1e3 * server.drafting_seconds(name)(load.contexts):.2f} ms"
-        f" ({'measured' if server.is_measured(name) else 'estimated'})"
-        for label, name, server in drafters + [(name, name, setup) for name in stock]
+        f"{name} {1e3 * setup.drafting_seconds(name)(load.contexts):.2f} ms"
+        f" ({'measured' if setup.is_measured(name) else 'estimated'})"
+        for name in load.results
     )
     return [
         f"Assumed: {setup.describe()}. See --engine, --lengths, --shape and --backend.",

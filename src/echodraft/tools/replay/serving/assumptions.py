@@ -20,7 +20,6 @@ from echodraft.tools.replay.serving.roofline import Roofline
 Lengths = Literal["fixed", "uniform", "host", "device"]
 Backend = Literal["auto", "host", "triton"]
 
-BACKENDS: tuple[Backend, Backend] = "host", "triton"
 SHAPES: dict[Lengths, Shape] = {
     "fixed": Shape.FIXED,
     "uniform": Shape.UNIFORM,
@@ -47,7 +46,6 @@ class Setup:
     """A server to model.
 
     Attributes:
-        backend: "auto" only where the server has both drafters, and follows the load.
         config: Of our drafter.
         host_wait: The seconds that the device idles in a step that is drafted on the host, besides
             the drafter's own.
@@ -56,7 +54,7 @@ class Setup:
     roofline: Roofline
     engine: Engine
     shape: Shape
-    backend: Backend
+    backend: Literal["host", "triton"]
     config: ServerConfig
     host_wait: float
 
@@ -89,7 +87,6 @@ class Setup:
 
     def describe(self) -> str:
         drafts = {
-            "auto": "chains from the device, and trees from the host while they pay",
             "host": f"{self.config.shape}s from the host",
             "triton": "chains from the device",
         }
@@ -131,12 +128,11 @@ def choose_setup(
     usual = default_shape(engine, device, model)
     shape = usual if lengths is None else SHAPES[lengths]
     # Where SGLang's attention reads the lengths on the host, drafting there adds no wait.
-    if backend in (None, "auto") and engine == "sglang":
-        backend = "host" if trees or device.family not in ("hopper", "blackwell") else "auto"
+    if backend is None or backend == "auto":
+        waits = engine == "sglang" and device.family not in ("hopper", "blackwell")
+        backend = "host" if trees or waits else "triton"
     if trees is None:
-        trees = engine == "sglang" and backend != "triton" and takes_trees(device, model)
-    if backend is None or (backend == "auto" and (not trees or shape is Shape.FIXED)):
-        backend, trees = "triton", False
+        trees = engine == "sglang" and backend == "host" and takes_trees(device, model)
     if backend == "host":
         shape = min(shape, Shape.RAGGED)  # it has the drafts, and so leaves the device no choice
     config = ServerConfig(

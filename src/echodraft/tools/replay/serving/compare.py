@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from echodraft.drafting.preload import Preload
 from echodraft.policy.profile import take_profile
-from echodraft.tools.replay.serving.assumptions import BACKENDS, Setup
+from echodraft.tools.replay.serving.assumptions import Setup
 from echodraft.tools.replay.serving.engines import Engine, adaptive_server, our_server, stock_server
 from echodraft.tools.replay.serving.loop import DraftingSeconds, Method, Totals, serve
 from echodraft.tools.replay.serving.peers import AdaptiveVerification, FixedLength, Plain, record
-from echodraft.tools.replay.serving.planned import HandingOver, Planned
+from echodraft.tools.replay.serving.planned import Planned
 from echodraft.tools.replay.serving.workload import DECODED_TOKENS, Conversation, Workload
 from echodraft.tools.replay.study import STOCK
 
@@ -67,17 +67,9 @@ class Load:
         )
         # The engines' dummy steps have no context, so the planner has to learn what that costs.
         profile = take_profile(server, lambda dummy: self._roofline(dummy.step, ()))
-        if setup.backend == "auto":
-            method: Planned = HandingOver(server, profile, setup.config, preload)
-        else:
-            lag = 0 if setup.backend == "host" else 1
-            method = Planned(server, profile, setup.config, lag, preload, max_draft)
-        host, device = (replace(setup, backend=name).drafting_seconds(OURS) for name in BACKENDS)
-
-        def drafting(contexts: Sequence[int]) -> float:
-            return (host if method.on_host else device)(contexts)
-
-        totals = self._run(method, drafting, setup.config.share)
+        lag = 0 if setup.backend == "host" else 1
+        method = Planned(server, profile, setup.config, lag, preload, max_draft)
+        totals = self._run(method, setup.drafting_seconds(OURS), setup.config.share)
         return Result(totals, self.plain(setup.engine), length)
 
     def stock(self, setup: Setup, name: str, max_length: int | None = None) -> list[Result]:

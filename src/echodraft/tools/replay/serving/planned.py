@@ -1,6 +1,5 @@
 """echodraft in the loop: the drafter and the planner that the plugins run."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,8 +10,8 @@ from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.sglang.graph_sizes import drafts_trees
 from echodraft.policy.costs import Timing
-from echodraft.policy.forecast import FINISHED, Indices, Probabilities, share_out
-from echodraft.policy.handover import Handover
+from echodraft.policy.forecast import share_out
+from echodraft.policy.loop import Outcome, PlanLoop
 from echodraft.policy.planner import Planner
 from echodraft.policy.profile import Profile
 from echodraft.policy.shape import Server, Step
@@ -43,45 +42,39 @@ class Planned:
         if config.max_draft_tokens != server.widths[-1] - 1:
             raise ValueError(f"drafts of {config.max_draft_tokens} do not fit {server.widths}")
         self.planner = Planner(server, costs, server.max_batch_size, lagged=lag > 0)
+        self._loop = PlanLoop(self.planner, lag)
         self._backend = HostBackend(config, preload, drafts_first=lag > 0)  # as the kernels do
-        self._length, self._lag = config.max_draft_tokens, lag
+        self._length = config.max_draft_tokens
         self._max_draft = max_draft or (lambda _: self._length)
         self._cuts_drafts = not lag if cuts_drafts is None else cuts_drafts
         self._has_trees = config.shape == "tree"
         self._known: dict[int, int] = {}  # the output tokens that the drafter has been given
-        self._drafts_in_flight: deque[tuple[Indices, Probabilities] | None] = deque()
-        self._timings_in_flight: deque[Timing | None] = deque()
-
-    @property
-    def on_host(self) -> bool:
-        return not self._lag
+        self._timing: Timing | None = None  # of the last step
 
     def start(self, request: Request) -> None:
         self._backend.start(request.index, request.turn.prompt, request.turn.scope)
         self._known[request.index] = 0
-        self.planner.forget(request.index)
+        self._loop.forget(request.index)
 
     def finish(self, request: Request) -> None:
         self._extend(request)
         self._backend.finish(request.index)
-        for indices, _ in filter(None, self._drafts_in_flight):
-            indices[indices == request.index] = FINISHED
+        self._loop.forget(request.index)
 
     def observe(self, timing: Timing | None) -> None:
-        self._timings_in_flight.append(timing)
-        if len(self._timings_in_flight) > self._lag and (old := self._timings_in_flight.popleft()):
-            self.planner.observe(old)
+        self._timing = timing
 
     def step(self, requests: Sequence[Request], prefill_rows: int) -> Verified:
         indices = np.array([request.index for request in requests])
         size, limit = len(requests), self._max_draft(len(requests))
-        cost = self.planner.begin_drafting(size)
+        cost = self._loop.orders(indices).token_cost
         trees = self._backend.trees = self._has_trees and drafts_trees(self.planner, size)
         drafts = None if cost is None else self._draft(requests, cost, limit)
-        self._drafts_in_flight.append(drafts and (indices.copy(), drafts.probabilities))
-        if len(self._drafts_in_flight) > self._lag and (old := self._drafts_in_flight.popleft()):
-            self.planner.record(*old)
-        step, total, lengths = self.planner.plan(indices, prefill_rows, limit, uniform=trees)
+        # As in an engine that drafts on the device, the last step ends with this one's drafts.
+        last, *seconds = self._timing or (None, None, None)
+        outcome = Outcome(drafts and drafts.probabilities, *seconds)
+        self._loop.launched(indices, last, lambda: outcome, drafts is not None)
+        step, total, lengths = self._loop.plan(indices, prefill_rows, limit, uniform=trees)
         if drafts is None or not total:
             return Verified(step, 0, [0] * size, drafts is not None)
         if lengths is None:
@@ -100,34 +93,6 @@ class Planned:
     def _extend(self, request: Request) -> None:
         known, self._known[request.index] = self._known[request.index], request.done
         self._backend.extend(request.index, request.turn.output[known : request.done])
-
-
-class HandingOver(Planned):
-    """SGLang with both drafters: the device's chains, and the host's trees while they pay.
-
-    One backend stands for the two, since a move takes the memory along.
-    """
-
-    def __init__(
-        self, server: Server, costs: Profile, config: DraftConfig, preload: Preload | None = None
-    ) -> None:
-        super().__init__(server, costs, config, 1, preload)
-        self._planners = Planner(server, costs, server.max_batch_size), self.planner  # by lag
-        self._handover = Handover(config.memory_mb)
-        self._has_trees = False
-
-    def step(self, requests: Sequence[Request], prefill_rows: int) -> Verified:
-        size = len(requests)
-        costs = (planner.drafting_cost(size) for planner in self._planners)
-        on_host = self._handover.on_host(drafts_trees(self.planner, size), *costs)
-        if on_host != self.on_host:
-            self._lag, self._has_trees = int(not on_host), on_host
-            self.planner = self._planners[self._lag]
-            self._drafts_in_flight.clear()
-            self._timings_in_flight.clear()
-            for request in requests:
-                self.planner.forget(request.index)
-        return super().step(requests, prefill_rows)
 
 
 def _verify(

@@ -14,7 +14,7 @@ from echodraft.flags import FlagError, Flags, read_flags, settings, unknown_flag
 from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.live_flags import read_live_flags
 from echodraft.plugin.memory import read_preload
-from echodraft.plugin.versions import SUPPORTED, check_engine_version, installed_version
+from echodraft.plugin.releases import SUPPORTED, check_engine_version, installed_version
 from echodraft.tokenizer import TokenizerSource
 
 # Each engine's entry points, and the variable that restricts which of them it loads.

@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from echodraft.plugin import releases
+from echodraft.plugin.hooks import StartupError
+
+
+@pytest.mark.parametrize(
+    ("version", "supported"),
+    [
+        ("1.0.1", True),
+        ("1.0.2.dev3+g12", True),
+        ("1.0.0", False),
+        ("1.1.0", False),
+        ("junk", False),
+    ],
+)
+def test_engine_versions(monkeypatch, version, supported):
+    monkeypatch.setattr(releases.metadata, "version", lambda _: version)
+    monkeypatch.setitem(releases.SUPPORTED, "sglang", SpecifierSet(">=1.0.1,<1.1", True))
+    if supported:
+        assert releases.check_engine_version("sglang") is None
+    else:
+        with pytest.raises(StartupError, match=r"this is sglang .* ECHODRAFT=0"):
+            releases.check_engine_version("sglang")
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_the_patches_are_for_the_tested_release(engine):
+    supported, release = releases.SUPPORTED[engine], Path("patches", engine, "RELEASE").read_text()
+    assert release.strip() in supported
+    assert f"TESTED_{engine.upper()} := {engine}=={release}" in Path("Makefile").read_text()
+    assert supported.prereleases
