@@ -34,13 +34,14 @@ TESTED_SGLANG := sglang==1.0.1
 TESTED_VLLM := vllm==0.36.0
 SELECT := -m "not slow"
 # Longest first, so that the jobs end together.
-SUITES := test-sglang test-vllm test-kernels test-ascend check-kernels test-fast test-series
+SUITES := test-sglang test-vllm test-kernels test-ascend check-kernels test-fast types-sglang types-vllm test-series
 
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo doctor test test-all test-fast test-sglang test-ascend benchmark docs lint format lock clean
 .PHONY: test-kernels test-vllm test-tritons test-gpu test-series check-kernels check-patches check-install
+.PHONY: types-sglang types-vllm
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -111,10 +112,20 @@ benchmark: $(ARCTIC)/.ready  ## The drafter's quality, speed and ageing on TRACE
 docs: $(VENVS)/dev/.ready  ## Make the docs' tables and plot from benchmarks/data/
 	$(DEV)/python -m benchmarks.render
 
-lint: $(VENVS)/dev/.ready  ## ruff on all code, mypy on the source
+lint: $(VENVS)/dev/.ready  ## ruff on all code, mypy on the source that needs no engine
 	$(DEV)/ruff check
 	$(DEV)/ruff format --check
 	$(DEV)/mypy
+
+# $(call types,ENGINE,FOLDERS) names each file, since mypy's settings exclude the folders.
+types = $(DEV)/mypy --python-executable $(VENVS)/$(1)/bin/python --cache-dir .mypy_cache/$(1) \
+	$$(find $(addprefix src/echodraft/,$(2)) -name '*.py')
+
+types-sglang: $(VENVS)/dev/.ready $(VENVS)/sglang/.ready  ## mypy on the SGLang adapter, with SGLang's own types
+	$(call types,sglang,plugin/sglang platforms/ascend)
+
+types-vllm: $(VENVS)/dev/.ready $(VENVS)/vllm/.ready  ## mypy on the vLLM adapter, with vLLM's own types
+	$(call types,vllm,plugin/vllm)
 
 format: $(VENVS)/dev/.ready  ## Format the code and apply ruff's fixes
 	$(DEV)/ruff check --fix-only
