@@ -165,7 +165,7 @@ def refusals_of_other_features(model_path):
     """Each feature is put on a loaded model, since the rig lacks the operations of its models."""
     from sglang.srt.runtime_context import get_context
 
-    from echodraft.plugin.sglang.ascend_attention import init_backend
+    from echodraft.platforms.ascend.attention import init_backend
 
     runner = Engine(model_path, **ASCEND).model_runner
     backend, refusals = runner.attn_backend, {}
@@ -193,13 +193,13 @@ def test_what_only_decode_steps_apply_is_refused(model):
 def test_mla_verifies_with_no_window_as_it_decodes():
     from sglang.srt.model_executor.forward_mode import ForwardMode
 
-    from echodraft.plugin.sglang.ascend_attention import forward_extend
+    from echodraft.platforms.ascend.attention import forward_extend
 
     backend = SimpleNamespace(use_mla=True, is_hybrid_swa=True, use_fias_v2_bsnd=False)
     layer = SimpleNamespace(sliding_window_size=7)
 
     def window_in(mode):
-        batch = SimpleNamespace(forward_mode=mode)
+        batch = SimpleNamespace(forward_mode=mode, ragged_verify_layout=None)
         return forward_extend(lambda *_: layer.sliding_window_size, backend, 0, 0, 0, layer, batch)
 
     assert (window_in(ForwardMode.TARGET_VERIFY), window_in(ForwardMode.EXTEND)) == (-1, 7)

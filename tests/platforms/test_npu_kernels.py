@@ -7,20 +7,22 @@ from sglang.srt.arg_groups import resolution_hooks
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
+from echodraft.plugin import hooks
 from echodraft.plugin import sglang as plugin
+from echodraft.plugin.declarations import declared_hooks
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang import hooks
 from tests.rigs.server import model_path
 
 GATES = "SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES"
-LIBDEVICE = {hook.target for hook in hooks.LIBDEVICE_HOOKS}
-KDA = {hook.target for hook in hooks.KDA_PARALLEL_GATE_HOOKS}
+LIBDEVICE = {each.target for each in declared_hooks("sglang") if "libdevice" in each.code}
+KDA = {each.target for each in declared_hooks("sglang") if each.flag == GATES}
 
 
 @pytest.fixture
 def register(monkeypatch):
     """Runs the entry point under some flags, and returns the kernel hooks that it asked for."""
     monkeypatch.setattr(resolution_hooks, "_HOOKS", {})
+    monkeypatch.setattr(hooks, "OUTCOMES", {})  # or a hook would be applied by one test alone
 
     def with_flags(**flags):
         with (
@@ -59,7 +61,7 @@ def test_a_hook_that_did_not_take_stops_a_server_without_ngram(register):
 
 
 def test_a_missing_target_stops_the_server(register, monkeypatch):
-    monkeypatch.delattr(hooks.KDA_HOOKS[0].target)
+    monkeypatch.delattr(next(name for name in KDA if name.endswith("kda_target_verify")))
     with pytest.raises(SystemExit, match=f"cannot hook .*kda_target_verify.*{GATES}=0"):
         register(**{GATES: "1"})
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodraft.drafting.layout import longest_branches
-from echodraft.platforms.ascend.support import import_tree_reconstruction
 from echodraft.platforms.ascend.tree import reconstruct_indices_from_tree_mask
+from echodraft.plugin.sglang.fixes.npu_ngram import import_tree_reconstruction
 
 
 @pytest.fixture(scope="module")

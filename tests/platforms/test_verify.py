@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from sgl_kernel_npu.operators.mem_cache import cache_loc_update
 from sgl_kernel_npu.operators.speculative import verify_tree_greedy
 
-from echodraft.platforms.ascend.verify import gather_cache_locs, verify_chains_greedy
+from echodraft.platforms.ascend.verify import verify_chains_greedy
+from echodraft.plugin.sglang.fixes.npu_cache_locs import gather_cache_locs
 
 shapes = {"size": st.integers(1, 5), "width": st.integers(1, 16), "seed": st.integers(0, 99)}
 

@@ -8,7 +8,7 @@ import pytest
 
 from echodraft.flags import Flags, by_name
 from echodraft.plugin import declarations, hooks
-from echodraft.plugin.declarations import declared_hooks, hooks_in
+from echodraft.plugin.declarations import declared_hooks, declared_patches, hooks_in
 from echodraft.plugin.hooks import OUTCOMES, Patch, StartupError, install
 
 ENGINES = "sglang", "vllm"
@@ -83,7 +83,7 @@ def test_an_engine_that_has_the_patch_is_left_alone(module, monkeypatch, marker,
 
 
 def test_a_module_that_was_rewritten_is_not_taken_for_patched(monkeypatch, tmp_path):
-    patches = {each.patch for engine in ENGINES for each in declared_hooks(engine)} - {None}
+    patches = [patch for engine in ENGINES for patch in declared_patches(engine)]
     (tmp_path / "rewritten.py").write_text("SAME_FAULT_IN_OTHER_WORDS = True\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert patches

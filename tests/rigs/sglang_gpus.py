@@ -1,6 +1,7 @@
 """SGLang's whole argument resolution, as on a machine with one of NVIDIA's GPUs."""
 
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest import mock
 
 # Compute capability, and MiB of memory.
@@ -8,7 +9,7 @@ GPUS = {"A100": ((8, 0), 81920), "H100": ((9, 0), 81559), "B200": ((10, 0), 1833
 OTHER_GPUS = {"RTX 5090": ((12, 0), 32607)}  # only for the tests that name them
 _READ_THE_MEMORY = (
     "sglang.srt.arg_groups.memory_hook",
-    "echodraft.plugin.sglang.draft_length",
+    "echodraft.plugin.sglang.config.draft_length",
 )
 
 
@@ -48,3 +49,11 @@ def resolve(gpu, model, **fields):
         arguments = ServerArgs(model_path=model, device="cuda", **fields)
         arguments.resolve_once()
     return arguments
+
+
+def lay_out_masks_as_on_a_gpu():
+    """On a CPU, SGLang's verify mask has no columns for the context. Call it within `forked`."""
+    from echodraft.plugin.sglang.config import capabilities
+
+    full_mask = capabilities._full_mask
+    capabilities._full_mask = lambda facts, rows: full_mask(replace(facts, device="cuda"), rows)

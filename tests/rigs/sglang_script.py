@@ -15,24 +15,26 @@ def script_drafts(engine, prompts, outputs, widths):
     the draft lengths and the accepted lengths of each step.
     """
     texts = dict(zip(map(tuple, prompts), outputs, strict=True))
-    drafter = engine.worker._drafter = _Scripted(engine.worker, texts, widths)
+    drafter = engine.worker.source = _Scripted(engine.worker, texts, widths)
     return drafter
 
 
 class _Scripted:
-    """A tree's first branch is always wrong. A ragged draft may be right beyond its length.
+    """It takes the place of a `DraftSource`.
+
+    A tree's first branch is always wrong. A ragged draft may be right beyond its length.
 
     As under overlap, the host lacks the sequence lengths unless the backend needs them.
     """
 
     def __init__(self, worker, texts, widths):
-        self.planner = worker._drafter.planner
-        self._worker, self._texts, self._server = worker, texts, worker._server
+        self.loop = worker.source.loop
+        self._worker, self._texts, self._server = worker, texts, worker.server
         self._widths = cycle([width and max(width, self._server.widths[0]) for width in widths])
         self._random = random.Random(0)
         self.steps = []
 
-    def draft(self, batch, widest, max_draft):
+    def vote(self, batch, max_draft):
         import torch
 
         from echodraft.policy.planner import Plan
@@ -57,23 +59,15 @@ class _Scripted:
         self.lengths, self._width = torch.from_numpy(lengths).int(), width
         return plan
 
-    def require_host_lengths(self, batch):
-        batch.seq_lens_cpu = self._seq_lens
-
-    def last_tokens(self, batch):
-        import torch
-
-        return torch.tensor([req.output_ids[-1] for req in batch.reqs])
-
-    def verify_input(self, batch, width, with_context):
+    def draft(self, batch, plan, width, with_context):
         from echodraft.drafting.draft import DraftBatch
         from echodraft.drafting.layout import lay_out
-        from echodraft.plugin.sglang.verify_input import from_host
+        from echodraft.plugin.sglang.worker.verify_input import from_host
 
         shape = len(batch.reqs), width - 1
         tokens, parents = np.ones(shape, np.int32), np.zeros(shape, np.int32)
         parents[:] = np.arange(-1, width - 2)
-        first = int(self._worker._shapes.trees and self._width is not RAGGED and width > 2)
+        first = int(self._worker.allowed.trees and self._width is not RAGGED and width > 2)
         parents[:, first : first + 1] = -1
         for row, req in zip(tokens, batch.reqs, strict=True):
             rest = self._texts[tuple(req.origin_input_ids)][len(req.output_ids) :]
@@ -81,12 +75,12 @@ class _Scripted:
             right = rest[: self._random.choice(counts)]
             row[first : first + len(right)] = right
         lengths = np.full(len(tokens), width - 1, np.int32)
-        seq_lens, roots = self._seq_lens.numpy(), self.last_tokens(batch).tolist()
+        seq_lens, roots = self._seq_lens.numpy(), [req.output_ids[-1] for req in batch.reqs]
         drafts = DraftBatch(lengths, tokens, parents, np.ones(shape))
         rows = lay_out(drafts, roots, seq_lens, width, pad=1)
         return from_host(rows, self.lengths, seq_lens if with_context else None)
 
-    def launched(self, _batch, result, step):
+    def commit(self, _batch, result, step):
         if step is not None:
             accepted = (result.accept_lens - 1).tolist()
             assert all(map(int.__le__, accepted, self.lengths.tolist())), "an unverified token"

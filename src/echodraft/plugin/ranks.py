@@ -69,6 +69,9 @@ class Ranks:
         if self.size == 1:
             return
         parts = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
+        if len(parts) == 1:
+            self._group.broadcast(parts[0], src=0)
+            return
         packed = self._group.broadcast(torch.cat(parts), src=0)
         if not self.is_first:
             torch.split_with_sizes_copy(packed, [len(part) for part in parts], out=parts)

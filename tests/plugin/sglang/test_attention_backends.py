@@ -5,13 +5,13 @@ SGLang's own code builds the metadata and calls models of the vendors' kernels.
 
 import functools
 import random
-from types import SimpleNamespace
 
 import pytest
 
-from echodraft.plugin.sglang.backends import ATTENTION
+from echodraft.plugin.sglang.config.backends import ATTENTION
 from echodraft.policy.shape import Graph, Shape, Step
 from tests.rigs.models import save_random_model
+from tests.rigs.sglang_gpus import lay_out_masks_as_on_a_gpu
 from tests.rigs.sglang_scheduler import Engine, forked
 from tests.rigs.sglang_script import RAGGED, script_drafts
 
@@ -96,10 +96,8 @@ def verify_on(backend, page_size, model, expected):
     from sglang.srt.model_executor.forward_mode import ForwardMode
     from sglang.srt.runtime_context import override_platform
 
-    from echodraft.plugin.sglang import shapes
-
     if backend not in ON_CPU:
-        shapes.get_device = lambda: SimpleNamespace(device="cuda")  # for the mask's layout
+        lay_out_masks_as_on_a_gpu()
     blackwell = "trtllm" in backend or "cutedsl" in backend
     with override_platform(is_sm100=blackwell, is_blackwell=blackwell):
         engine = Engine(
@@ -114,7 +112,7 @@ def verify_on(backend, page_size, model, expected):
             bf16_gemm_backend="torch",
             speculative_num_draft_tokens=NARROWER.get(backend),
         )
-        server = engine.worker._server
+        server = engine.worker.server
         widths = [*server.widths[:1], *server.widths[1:]]
         if server.shape is Shape.DEVICE:
             widths = [each for width in widths for each in (RAGGED, width)]

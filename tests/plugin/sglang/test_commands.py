@@ -95,27 +95,26 @@ def test_doctor():
     assert states["create_worker"] == states["NgramCorpus"] == "active"
     assert states["accept_draft_tree"] == "off"
     # Every hook is installed, but for those of an NPU, of one option and of the stock drafter.
-    ours = [hook for hook in engine["hooks"] if "_prepare_draft_tokens" not in hook["target"]]
+    ours = [hook for hook in engine["hooks"] if "VerifyStep" not in hook["target"]]
     unused = [hook for hook in ours if hook["state"] == "not needed"]
     assert {hook["flag"] for hook in unused} == {"ECHODRAFT_NPU", "ECHODRAFT_TRIM"}
-    assert states["move_kv_cache"] == "not needed"
+    assert states["move_accept_tokens_to_target_kvcache"] == "not needed"
     assert states["handle_request"] == states["process_input_requests"] == "active"
-    assert states["_build_trivial_verify_input"] == "off"
+    assert states["compute_swa_request_cap"] == "off"
 
 
 @pytest.mark.slow
 def test_doctor_checks_the_hooks_of_joint_drafting():
     engine, _ = hook_states(CPU_ENV | {"ECHODRAFT_JOINT": "1"})
     states = [hook["state"] for hook in engine["hooks"] if hook["flag"] == "ECHODRAFT_JOINT"]
-    assert len(states) > 10
-    assert set(states) == {"active"}
+    assert states == ["active"] * 2
 
 
 @pytest.mark.slow
 def test_doctor_on_ascend():
     engine, states = hook_states(ASCEND_ENV)
     assert engine["device"] == "npu"
-    assert states["move_kv_cache"] == states["_handle_ngram"] == "active"
+    assert states["verify_tree_greedy_func"] == states["_handle_ngram"] == "active"
 
 
 @pytest.mark.slow

@@ -56,20 +56,20 @@ CROWD = [prompt_ids(20 + 11 * seed, seed) for seed in range(6)]
 
 def check_the_history(engine):
     """After each decode step, the rows hold the requests' tokens. Returns the batches' modes."""
-    drafter, modes = engine.worker._drafter, []
-    launched = drafter.launched
+    drafter, modes = engine.worker.source, []
+    launched = drafter.commit
 
     def check(batch, result, step):
         launched(batch, result, step)
         modes.append(batch.forward_mode.name)
         if step is None:
             return
-        tokens, lengths = drafter._device._table.history
+        tokens, lengths = drafter.history.table.history
         assert lengths[batch.req_pool_indices].tolist() == (result.new_seq_lens + 1).tolist()
         for req, row in zip(batch.reqs, tokens[batch.req_pool_indices].tolist(), strict=True):
             assert row[: req.seqlen] == [*req.origin_input_ids, *req.output_ids]
 
-    drafter.launched = check
+    drafter.commit = check
     return modes
 
 
@@ -146,36 +146,27 @@ def test_a_corpus_switches_to_the_host_and_back_with_the_requests_and_the_memory
 
 
 def choose_as_on_a_gpu():
-    from echodraft.plugin.sglang import drafter_choice
+    from echodraft.plugin.sglang.config import drafter_choice
 
     drafter_choice.GPUS, drafter_choice.DEVICE_LENGTHS = ("cpu",), {"torch_native"}
 
 
-def follow_the_load(model):
-    from echodraft.policy import handover
-
+def serve_as_on_a_gpu(model):
     choose_as_on_a_gpu()
-    handover._STEPS_TO_HOST = handover._STEPS_TO_DEVICE = 3
     engine = start(model, speculative_num_draft_tokens=8)
     first, *later = [engine.request(prompt, 40) for prompt in CROWD[:4]]
     outputs = engine.serve([first], {8 + turn: each for turn, each in enumerate(later)})
-    return outputs, engine.start_line, [line for line in engine.log if "switches" in line]
+    return outputs, engine.start_line
 
 
-def test_auto_gives_a_small_batch_to_the_hosts_trees_and_a_large_one_to_the_device(
-    tiny_model, crowd_outputs
-):
-    """A row costs a fiftieth of a step, so the widest is nearly free for one request alone."""
+def test_auto_drafts_chains_on_the_device_where_no_step_need_wait(tiny_model, crowd_outputs):
     env = MEASURED | {"ECHODRAFT_BACKEND": "auto", "RIG_STEP_SECONDS": "0.01,0.0002"}
-    outputs, line, switches = on_rig(
-        follow_the_load, tiny_model, drafter="triton", features=(*COMPILED, "priced"), env=env
+    outputs, line = on_rig(
+        serve_as_on_a_gpu, tiny_model, drafter="triton", features=(*COMPILED, "priced"), env=env
     )
     assert outputs == crowd_outputs[:4]
+    assert "is active: chains on" in line
     assert "the Triton drafter (no step on torch_native need wait for the last)" in line
-    assert "the host drafter while its trees repay its wait" in line
-    to_host, back = switches
-    assert "the host drafter, whose trees" in to_host
-    assert "the Triton drafter" in back
 
 
 def start_line_as_on_a_gpu(model):
@@ -193,7 +184,7 @@ def size_the_pools(model, free_mib):
     """With no limit on requests, on a device of 1 GiB. Returns what the drafter and KV have."""
     from sglang.srt.mem_cache import kv_cache_configurator
 
-    from echodraft.plugin.sglang import history_budget
+    from echodraft.plugin.sglang.config import memory_budget as history_budget
 
     history_budget.get_device_memory_capacity = lambda _: 1024
     budgets, configurator = [], kv_cache_configurator.KVCacheConfigurator
@@ -201,7 +192,7 @@ def size_the_pools(model, free_mib):
     configurator.config_from_budget = lambda c, size: budgets.append(size) or from_budget(c, size)
     kv_cache_configurator.get_available_gpu_memory = lambda *_, **__: free_mib / 1024
     engine = start(model, max_running_requests=None, max_total_tokens=None, mem_fraction_static=1.0)
-    drafter = engine.worker._drafter._device
+    drafter = engine.worker.source.history
     return drafter.device_bytes, budgets[0], engine.scheduler.max_running_requests
 
 
@@ -215,7 +206,7 @@ def test_the_kv_cache_leaves_the_drafter_its_memory(tiny_model):
 
 
 def admitted(model):
-    from echodraft.plugin.sglang import limits
+    from echodraft.plugin.sglang.config import limits
 
     limits.pays_for_width = lambda _: False  # as if only the loaded model had fixed the width
     return start(model, max_running_requests=None).scheduler.max_running_requests

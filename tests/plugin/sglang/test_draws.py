@@ -20,7 +20,7 @@ from sglang.srt.sampling.sampling_pipeline import _without_request_filters
 from sglang.srt.speculative import eagle_utils
 from torch.overrides import TorchFunctionMode
 
-from echodraft.plugin.sglang import draws, sampling
+from echodraft.plugin.sglang.features import draws, sampling
 from echodraft.verify.sampling import truncate
 
 VOCABULARY, WIDTH = 1100, 5
@@ -60,8 +60,8 @@ def launch(settings):
     pool = sampling_params_pool.SamplingParamsPool(len(reqs), VOCABULARY, "cpu")
     pool.write(reqs)
     info, slots = SamplingBatchInfo(VOCABULARY, "cpu"), torch.arange(len(reqs))
-    original = SamplingBatchInfo.set_launch_state
-    draws.set_launch_state(original, info, reqs, pool.gather(slots, slots), num_prefill_rows=0)
+    info.set_launch_state(reqs, pool.gather(slots, slots), num_prefill_rows=0)
+    draws.attach_params(info, reqs)
     return info
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from echodraft.plugin.sglang.graph_sizes import default_server, step_widths
+from echodraft.plugin.sglang.graphs.sizes import default_server, step_widths
 from echodraft.policy.shape import Shape
 from tests.rigs.sglang_gpus import GPUS, resolve
 from tests.rigs.sglang_scheduler import forked
@@ -170,7 +170,7 @@ def state_bytes_of_inkling():
     from sglang.srt.configs.inkling import InklingModelConfig
     from sglang.srt.runtime_context import get_context
 
-    from echodraft.plugin.sglang import draft_length
+    from echodraft.plugin.sglang.config import draft_length
 
     draft_length.mambaish_config = lambda _: InklingModelConfig()
     size = draft_length._state_bytes(SimpleNamespace(tp_size=1, mamba_ssm_dtype=None), None)
@@ -189,7 +189,7 @@ def graphs_captured(gpu, model, shape, requests, alignment=1, **fields):
     from sglang.srt.model_executor.runner import base_cuda_graph_runner as sizing
     from sglang.srt.runtime_context import get_exec, publish
 
-    from echodraft.plugin.sglang import graph_budget
+    from echodraft.plugin.sglang.graphs import budget as graph_budget
 
     plain = resolve(gpu, model, **fields).resolved_dict()["cuda_graph_config"]
     arguments = resolve(gpu, model, **NGRAM, **fields)

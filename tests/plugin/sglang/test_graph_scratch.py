@@ -18,7 +18,7 @@ def large_allocations(backend, options):
     from torch.multiprocessing.reductions import StorageWeakRef
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from echodraft.plugin.sglang.graphs import StepRunners
+    from echodraft.plugin.sglang.graphs.runners import StepRunners
 
     made, build = [], StepRunners._build
     factories = torch.ops.aten.zeros.default, torch.ops.aten.empty.memory_format
@@ -45,7 +45,7 @@ def large_allocations(backend, options):
         speculative_attention_mode="decode",
         bf16_gemm_backend="torch",
     )
-    assert len(engine.worker._server.widths) > 1
+    assert len(engine.worker.server.widths) > 1
     return [shape for shape, _ in made], [shape for shape, memory in made if not memory.expired()]
 
 
@@ -88,7 +88,7 @@ def test_joint_steps_share_the_buffers_of_the_target_and_of_the_head(tmp_path_fa
 def test_a_deferred_tensor_is_real_once_it_is_used():
     import torch
 
-    from echodraft.plugin.sglang.graph_scratch import _LazyAllocations
+    from echodraft.plugin.sglang.graphs.scratch import _LazyAllocations
 
     lender = torch.arange(20, dtype=torch.int32)
     with _LazyAllocations(min_elements=6) as lazy:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from echodraft.plugin.sglang.graph_sizes import (
+from echodraft.plugin.sglang.graphs.sizes import (
     choose_graphs,
     default_server,
     describe_server,
@@ -90,7 +90,7 @@ def start(model, **fields):
 
 def graph_backends(engine):
     backends = {}
-    server = engine.worker._server
+    server = engine.worker.server
     for width in *server.widths, *[None] * bool(server.ragged_graphs):
         with engine.worker._runners.use(Step(1, 1, width, Graph.NONE)):
             backends[width] = engine.model_runner.decode_cuda_graph_runner.backend
@@ -102,7 +102,7 @@ def serve_and_recapture(model):
     result = SimpleNamespace(output=engine.generate(PROMPTS, TOKENS), steps=engine.steps)
     old = graph_backends(engine)
     result.sizes = {width: sorted(key.size for key in old[width]._graphs) for width in old}
-    result.server = engine.worker._server
+    result.server = engine.worker.server
     result.pools = {backend._pool for backend in old.values()}
     result.line, result.usage = engine.start_line, engine.worker.graph_memory_usage
     engine.model_runner.recapture_decode_cuda_graph()
@@ -181,16 +181,16 @@ def test_a_kind_of_step_whose_graphs_lack_memory_is_dropped(
 def fail_to_capture_on_one_of_two_ranks(model):
     from sglang_cpu_rig.graphs import RecordingBackend
 
-    from echodraft.plugin.sglang import graphs
+    from echodraft.plugin.sglang.graphs import runners as graphs
 
     engine = start(model)
-    two_ranks = SimpleNamespace(world_size=2, all_gather_object=lambda value: [value, None])
+    two_ranks = SimpleNamespace(size=2, gather=lambda value: [value, None])
     with (
         mock.patch.object(RecordingBackend, "capture_one", side_effect=MemoryError("no room")),
-        mock.patch.object(graphs, "get_parallel", return_value=SimpleNamespace(tp_group=two_ranks)),
+        mock.patch.object(graphs, "model_ranks", return_value=two_ranks),
         pytest.raises(RuntimeError) as failure,
     ):
-        graphs.StepRunners(engine.model_runner, engine.worker._shapes, engine.worker._budget)
+        graphs.StepRunners(engine.model_runner, engine.worker.allowed, engine.worker._budget)
     return str(failure.value)
 
 
@@ -205,7 +205,7 @@ def build_with_failures(model):
     from sglang_cpu_rig.graphs import RecordingBackend
 
     from echodraft.plugin.hooks import StartupError
-    from echodraft.plugin.sglang.graphs import StepRunners
+    from echodraft.plugin.sglang.graphs.runners import StepRunners
 
     engine, results = start(model), []
     runner, worker = engine.model_runner, engine.worker
@@ -213,7 +213,7 @@ def build_with_failures(model):
         for error in torch.OutOfMemoryError(), RuntimeError("a bad mask"), AttributeError("gone"):
             with mock.patch.object(*part, side_effect=error):
                 try:
-                    results.append(StepRunners(runner, worker._shapes, worker._budget).widths)
+                    results.append(StepRunners(runner, worker.allowed, worker._budget).widths)
                 except StartupError as refusal:
                     results.append(str(refusal))
     return results
@@ -230,7 +230,7 @@ def test_any_failure_but_a_lack_of_memory_stops_start_up(model):
 def serve_with_gathered_buffers(model):
     from sglang.srt.model_executor.runner import base_cuda_graph_runner
 
-    from echodraft.plugin.sglang import graph_budget
+    from echodraft.plugin.sglang.graphs import budget as graph_budget
 
     for module in base_cuda_graph_runner, graph_budget:
         module.get_cuda_graph_batch_size_alignment = lambda **_: 8  # as at attention TP 8

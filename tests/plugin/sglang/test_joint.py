@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from echodraft.plugin.sglang.predictions import KEY
+from echodraft.plugin.sglang.features.predictions import KEY
 from tests.plugin.sglang import joint
 from tests.plugin.sglang.joint import (
     ON_DEVICE,
@@ -198,7 +198,7 @@ def serve_at_a_price(options):
     worker.draft_worker.draft_runner.model.logits_processor.relative_size = 0.1
     own = engine.model_runner.decode_cuda_graph_runner
     own_extend = worker.draft_worker.cuda_graph_runner_for_draft_extend
-    draft, verify = worker._drafter.draft, worker.verify
+    draft, verify = worker.joint.vote, worker.verify
 
     def note_draft(batch):
         seen.append([result := draft(batch)])
@@ -213,9 +213,12 @@ def serve_at_a_price(options):
         seen[-1].append(is_stocks)
         return verify(batch, **options)
 
-    worker._drafter.draft, worker.verify = note_draft, note_verify
+    worker.joint.vote, worker.verify = note_draft, note_verify
     engine.serve([engine.request(PROMPTS[0], 200)])
-    steps = [(draft.step.width, draft.merged, is_stocks) for draft, is_stocks in seen]
+    steps = [
+        (draft.step.width, draft.chains.from_head is not None, is_stocks)
+        for draft, is_stocks in seen
+    ]
     return steps, worker.step_metrics._gauges
 
 
@@ -286,7 +289,7 @@ def lower_the_limit(options, limit):
 
     engine = start(options)
     engine.worker.set_limits(LiveValues(limit, 0.03))
-    steps, merger, merges = watch(engine), engine.worker._drafter._merger, []
+    steps, merger, merges = watch(engine), engine.worker.source, []
     merge = merger.merge
     merger.merge = lambda *args: merges.append(None) or merge(*args)
     outputs = traffic(engine, 12)[0]

@@ -24,12 +24,12 @@ def serve(engine, outputs=None):
     """With `outputs`, the steps take every width in turn, and their drafts are right."""
     import torch
 
-    from echodraft.plugin.sglang.joint_chains import Chains
+    from echodraft.plugin.sglang.worker.joint_chains import Chains
 
     if outputs:
         texts = dict(zip(map(tuple, PROMPTS), outputs, strict=True))
-        server, drafter = engine.worker._server, engine.worker._drafter
-        widths, draft = cycle(server.widths[::-1]), drafter.draft
+        server, drafter = engine.worker.server, engine.worker.joint
+        widths, draft = cycle(server.widths[::-1]), drafter.vote
 
         def scripted(batch):
             width = next(widths)
@@ -39,7 +39,7 @@ def serve(engine, outputs=None):
             chains = Chains(tokens, torch.full((len(tokens),), width - 1), tokens < 0)
             return draft(batch)._replace(step=step, chains=chains)
 
-        drafter.draft = scripted
+        drafter.vote = scripted
     steps = watch(engine) if engine.worker else []
     generated = engine.generate(PROMPTS, TOKENS)
     states = {

@@ -39,7 +39,8 @@ def test_sglang_sizes_its_memory_by_the_widest_step(head):
 def budget_on_flashinfer(options):
     from unittest import mock
 
-    from echodraft.plugin.sglang import history_budget, joint_memory
+    from echodraft.plugin.sglang.config import joint_memory
+    from echodraft.plugin.sglang.config import memory_budget as history_budget
 
     engine, found = start(options), {}
     configurator = engine.model_runner.kv_cache_configurator

@@ -33,7 +33,8 @@ def sample(options, requests, tokens):
         replaced.append(int((operands["draft_probs"][:, :2] == 1).sum()))
         kernel(**operands)
 
-    backend, told = engine.worker._drafter._merger.backend, set()
+    source, told = engine.worker.source, set()
+    backend = source.history.backend if source.on_device else source.backend
     propose = backend.propose
 
     def merge(*args):
@@ -108,22 +109,23 @@ def accept_on_the_second_rank(options):
 
     import torch
 
-    from echodraft.plugin.sglang import joint_chains
+    from echodraft.plugin.live_flags import LiveValues
+    from echodraft.plugin.sglang.draft import joint
 
     engine = start(options)
-    engine.worker._drafter.set_limits(0, 0.0)  # so that no step merges
+    engine.worker.set_limits(LiveValues(0, 0.0))  # so that no step merges
     first, request = (
         engine.request(PROMPT, 13, {"temperature": 50, "sampling_seed": 1}) for _ in range(2)
     )
     engine.serve([first])
     steps = iter(range(1, 100, 4))
 
-    def broadcast(drafts, src):
+    def overwrite(tensors):
         right = [*first.output_ids[next(steps) :], 0, 0, 0]
-        return torch.tensor([right[:3]])
+        tensors[0].copy_(torch.tensor([right[:3]]))
 
-    ranks = SimpleNamespace(tp_group=SimpleNamespace(world_size=2, broadcast=broadcast))
-    with mock.patch.object(joint_chains, "get_parallel", return_value=ranks):
+    ranks = SimpleNamespace(size=2, overwrite=overwrite)
+    with mock.patch.object(joint, "model_ranks", return_value=ranks):
         engine.serve([request])
     assert request.output_ids == first.output_ids
     return request.spec_correct_drafts_histogram
@@ -140,8 +142,9 @@ def merge_with_a_gap(options):
     from sglang.srt.speculative import eagle_utils
 
     engine = start(options, speculative_use_rejection_sampling=True)
-    drafter, seen = engine.worker._drafter, []
-    propose, draft = drafter._merger.backend.propose, drafter.draft
+    joint, source, seen = engine.worker.joint, engine.worker.source, []
+    backend = source.history.backend if source.on_device else source.backend
+    propose, draft = backend.propose, joint.vote
     kernel = eagle_utils.chain_speculative_sampling_triton
 
     def with_a_gap(*args):
@@ -153,13 +156,13 @@ def merge_with_a_gap(options):
     def note_the_head(batch):
         result = draft(batch)
         seen.append(result.head.probs[0].numpy().copy())
-        return result._replace(step=engine.worker._server.uniform_step(1, 8))
+        return result._replace(step=engine.worker.server.uniform_step(1, 8))
 
     def verify(**operands):
         seen.extend((operands["candidates"][0].tolist(), operands["draft_probs"][0].numpy().copy()))
         kernel(**operands)
 
-    drafter._merger.backend.propose, drafter.draft = with_a_gap, note_the_head
+    backend.propose, joint.vote = with_a_gap, note_the_head
     eagle_utils.chain_speculative_sampling_triton = verify
     engine.serve([engine.request(PROMPT, 12, {"temperature": TEMPERATURE})])
     return seen[:3]

@@ -8,7 +8,7 @@ import pytest
 
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang.launch_flags import adopt_flags
+from echodraft.plugin.sglang.config.launch_flags import adopt_flags
 from tests.plugin.sglang.test_settings import resolved_arguments
 
 

@@ -8,7 +8,6 @@ import sys
 import pytest
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 
-from echodraft.plugin.sglang.draft_hooks import DRAFT_HOOKS
 from tests.plugin.sglang.drafting import COMPILED, accepted, on_rig, start
 from tests.rigs.server import START_SECONDS, engine_environment, free_port
 from tests.rigs.sglang import COMMAND, NGRAM, SGLang
@@ -84,12 +83,6 @@ def test_only_the_users_own_flush_clears_the_memory(tiny_model, drafter, keeps):
     assert not any(cached for _, cached in found.values())  # the KV cache goes every time
 
 
-def test_every_route_that_updates_weights_flushes_through_a_hooked_method():
-    methods = inspect.getmembers(SchedulerWeightUpdaterManager, inspect.isfunction)
-    flushing = {
-        name
-        for name, method in methods
-        if not name.startswith("__") and "self.flush_cache(" in inspect.getsource(method)
-    }
-    hooked = {hook.target.rpartition(".")[2] for hook in DRAFT_HOOKS if "Updater" in hook.target}
-    assert flushing == hooked
+def test_no_route_that_updates_weights_flushes_but_through_the_updaters_own_function():
+    source = inspect.getsource(SchedulerWeightUpdaterManager)
+    assert set(re.findall(r"([\w.]+)\.flush_cache\(", source)) == {"self"}

@@ -9,7 +9,7 @@ from sglang.srt.arg_groups.speculative_hook import handle_speculative_decoding
 from sglang.srt.server_args import ServerArgs
 
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang.arguments import resolve_arguments
+from echodraft.plugin.sglang.config.arguments import resolve_arguments
 from tests.plugin.sglang.drafting import on_rig, start
 from tests.rigs.server import model_path
 from tests.rigs.sglang_scheduler import forked

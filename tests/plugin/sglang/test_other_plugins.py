@@ -3,14 +3,17 @@
 import functools
 import sys
 from collections import defaultdict
+from itertools import count
 from types import ModuleType
+from unittest import mock
 
 import pytest
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from echodraft.plugin.hooks import Hook, StartupError
-from echodraft.plugin.sglang.hooks import install_now
+from echodraft.plugin.hooks import StartupError, hook
+from echodraft.plugin.sglang.patching import install_now
 
+NUMBERS = count()
 ENGINE = """
 def step(calls):
     calls.append("stock")
@@ -54,20 +57,17 @@ def engine(monkeypatch):
     return module
 
 
-def load_their_plugin(target, hook, kind):
-    HookRegistry.register(f"toy_engine.{target}", hook, kind)
+def load_their_plugin(target, function, kind):
+    HookRegistry.register(f"toy_engine.{target}", function, kind)
     HookRegistry.apply_hooks()
 
 
 def hook_late(target, replacement):
-    hook = Hook(
-        target=f"toy_engine.{target}",
-        replacement=f"{__name__}:{replacement.__name__}",
-        reason="it is a test",
-        flag="ECHODRAFT",
-        retired_by="nothing",
-    )
-    install_now([hook])
+    module = ModuleType(f"toy_hooks_{next(NUMBERS)}")
+    with mock.patch.dict(sys.modules, {module.__name__: module}):
+        with mock.patch.object(replacement, "__module__", module.__name__):
+            hook(f"toy_engine.{target}", retired_by="nothing")(replacement)
+        install_now([module.__name__])
 
 
 def calls_of(function):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from echodraft.plugin.sglang.predictions import KEY
+from echodraft.plugin.sglang.features.predictions import KEY
 from tests.plugin.sglang.prompts import SHARED
 from tests.rigs import parity, soak
 from tests.rigs.models import save_tiny_model

@@ -34,8 +34,6 @@ def decode_plainly(model, prompts, tokens):
 def speculate(model, prompts, tokens):
     from sglang.srt.layers.logits_processor import LogitsProcessor
 
-    from echodraft.plugin.sglang import metrics
-
     engine = Engine(
         model,
         speculative_algorithm="NGRAM",
@@ -45,7 +43,7 @@ def speculate(model, prompts, tokens):
         **SIZES,
     )
     worker, steps, computed = engine.worker, [], []
-    launched, logits = worker._drafter.launched, LogitsProcessor.forward
+    launched, logits = worker.source.commit, LogitsProcessor.forward
 
     def note_step(batch, result, step):
         if step is not None:
@@ -57,18 +55,19 @@ def speculate(model, prompts, tokens):
             computed.append((batch.forward_mode.name, len(input_ids)))
         return logits(processor, input_ids, hidden, head, batch, *args, **kwargs)
 
-    worker._drafter.launched, LogitsProcessor.forward = note_step, note_rows
-    output = engine.serve([engine.request(prompt, tokens) for prompt in prompts])
-    assert not metrics._steps
+    worker.source.commit, LogitsProcessor.forward = note_step, note_rows
+    requests = [engine.request(prompt, tokens) for prompt in prompts]
+    output = engine.serve(requests)
+    assert not any(request.unreported_step for request in requests)
     return SimpleNamespace(
         output=output,
         steps=steps,
         computed=computed,
         counts=worker.step_metrics._unlogged,
-        server=worker._server,
-        profile=worker._drafter._costs,
-        lagged=worker._drafter.lagged,
-        trees=worker._shapes.trees,
+        server=worker.server,
+        profile=worker.source.loop.planner._profile,
+        lagged=worker.source.on_device,
+        trees=worker.allowed.trees,
     )
 
 
@@ -97,19 +96,17 @@ def babble(seed):
 
 def copy_and_prose(model, tokens):
     """The first request's answer is in the memory, since it has been given before."""
-    from echodraft.plugin.sglang.drafters import Drafter
-
-    draft, lengths = Drafter.draft, []
-
-    def note_lengths(drafter, batch, **options):
-        plan = draft(drafter, batch, **options)
-        lengths.append((plan.step, drafter.lengths.tolist()))
-        return plan
-
     engine = Engine(model, speculative_algorithm="NGRAM", disable_overlap_schedule=False)
     for _ in range(2):
         engine.serve([engine.request(babble(0), tokens, cache_salt="a")])
-    Drafter.draft = note_lengths
+    commit, lengths = engine.worker.source.commit, []
+
+    def note_lengths(batch, result, step):
+        if step is not None:
+            lengths.append((step, (result.cap_lens - 1).tolist()))
+        commit(batch, result, step)
+
+    engine.worker.source.commit = note_lengths
     requests = [engine.request(babble(seed), tokens, cache_salt="a") for seed in (0, 1)]
     return engine.serve(requests), lengths
 

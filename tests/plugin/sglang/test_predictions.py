@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from echodraft.drafting.prediction import MAX_PREDICTION_TOKENS
-from echodraft.plugin.sglang.predictions import KEY
-from echodraft.plugin.sglang.scope import scope_of
+from echodraft.plugin.sglang.features.predictions import KEY
+from echodraft.plugin.sglang.features.scope import scope_of
 from tests.plugin.sglang.drafting import COMPILED, FLASH, on_rig, start
 from tests.rigs.server import RefusalError
 from tests.rigs.tiny_language import prompt_ids
@@ -145,9 +145,9 @@ def learn_with_and_without(model, text):
         assert engine.scheduler.flush_cache()
         [request] = noise(engine, 30, [prediction])
         engine.serve([request])
-        memory = engine.worker._drafter._active.backend.export_memory()
+        memory = engine.worker.source.backend.export_memory()
         found.append((request.spec_verify_ct, memory.counters["tokens"]))
-    backend = engine.worker._drafter._active.backend
+    backend = engine.worker.source.backend
     backend.start("later", stray[:30], scope_of(request, share=False))
     drafts = backend.propose(["later"], 0, 4).split()[0].tokens
     engine.serve([later := engine.request(PROMPTS[0] + stray, 1)])

@@ -10,8 +10,8 @@ import pytest
 from sglang.srt.managers.io_struct import GenerateReqInput
 
 from echodraft.plugin.prediction import KEY
-from echodraft.plugin.sglang import predictions
-from echodraft.plugin.sglang.prefill_only import refuse_scoring_with_a_head
+from echodraft.plugin.sglang.features import predictions
+from echodraft.plugin.sglang.features.scoring import refuse_scoring_with_a_head
 from tests.plugin.sglang import joint
 from tests.plugin.sglang.drafting import on_rig, start
 from tests.rigs.request_fuzz import Route, fuzz, openai_routes

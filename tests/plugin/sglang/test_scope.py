@@ -7,7 +7,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.session.session_controller import Session
 
 from echodraft.drafting.scopes import Throwaway
-from echodraft.plugin.sglang.scope import mark_choices, scope_of
+from echodraft.plugin.sglang.features.scope import mark_choices, scope_of
 
 
 def request(params=None, **fields):

@@ -12,8 +12,9 @@ from sglang.srt.server_args import ServerArgs
 
 from echodraft.flags import read_flags
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang.arguments import resolve_arguments
-from echodraft.plugin.sglang.drafter_choice import DEVICE_LENGTHS, choose_drafter
+from echodraft.plugin.sglang.config.arguments import resolve_arguments
+from echodraft.plugin.sglang.config.backends import DEVICE_LENGTHS
+from echodraft.plugin.sglang.config.drafter_choice import choose_drafter
 from tests.rigs.server import model_path
 from tests.rigs.sglang_scheduler import forked
 
@@ -55,7 +56,8 @@ def resolve(**fields):
         ),
     ],
 )
-def test_trees_only_where_the_backend_takes_them(fields, breadth):
+def test_trees_only_where_the_backend_takes_them(monkeypatch, fields, breadth):
+    monkeypatch.setenv("ECHODRAFT_BACKEND", "host")
     assert resolve(**fields).speculative_eagle_topk == breadth
 
 
@@ -68,7 +70,8 @@ def test_trees_only_where_the_backend_takes_them(fields, breadth):
         ({"sliding_window": 128, "use_sliding_window": False}, 10),
     ],
 )
-def test_a_model_with_a_window_gets_chains(backend, window, breadth):
+def test_a_model_with_a_window_gets_chains(monkeypatch, backend, window, breadth):
+    monkeypatch.setenv("ECHODRAFT_BACKEND", "host")
     config = resolve(attention_backend=backend, json_model_override_args=json.dumps(window))
     assert config.speculative_eagle_topk == breadth
 
@@ -97,8 +100,7 @@ def test_data_parallel_attention_is_refused_with_its_cause():
 @pytest.mark.parametrize(
     ("fields", "env", "drafter", "reason", "trees"),
     [
-        ({"attention_backend": "fa3"}, {}, "triton", "no step on fa3", True),
-        ({"attention_backend": "fa3"}, {"ECHODRAFT_TOKEN_COST": "0.1"}, "triton", "fa3", False),
+        ({"attention_backend": "fa3"}, {}, "triton", "no step on fa3", False),
         ({"attention_backend": "trtllm_mha"}, {}, "triton", "no step on trtllm_mha", False),
         ({"attention_backend": "flashinfer"}, {}, "host", "flashinfer waits", True),
         ({"attention_backend": "aiter"}, {}, "host", "aiter waits", False),
@@ -117,7 +119,6 @@ def test_data_parallel_attention_is_refused_with_its_cause():
     ids=str,
 )
 def test_the_choice_of_drafter(monkeypatch, fields, env, drafter, reason, trees):
-    """`trees` is whether the host drafter may draft them, alone or in turn with the other."""
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     arguments = resolved_arguments(**{"attention_backend": "fa3"} | fields)

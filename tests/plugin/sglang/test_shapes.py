@@ -1,6 +1,5 @@
-"""The table has all that SGLang ships, and whatever it lacks gets the stock shape."""
+"""The table allows shapes for what it names, and whatever it lacks gets the stock shape."""
 
-import argparse
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,8 +15,10 @@ from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
 from sglang.srt.runtime_context import get_model
 from sglang.srt.server_args import ServerArgs
 
-from echodraft.plugin.sglang import backends, options
-from echodraft.plugin.sglang.shapes import NGRAM_LAYER_FIELDS, allowed_shapes
+from echodraft.flags import Flags
+from echodraft.plugin.sglang.config import backends, facts, options
+from echodraft.plugin.sglang.config.capabilities import capabilities
+from echodraft.plugin.sglang.worker.steps import reads_full_mask
 from echodraft.policy.shape import Shape
 from tests.rigs.server import model_path
 
@@ -34,32 +35,12 @@ def shipped_backends():
     return found - {"AttentionBackend"}
 
 
-def test_the_table_has_every_backend_class_once():
-    assert sorted([*backends.ATTENTION, *backends.STATE, *backends.WRAPPERS]) == sorted(
-        shipped_backends()
-    )
-
-
-def test_the_table_has_every_backend_name():
-    assert set(backends.NAMES) == set(ATTENTION_BACKENDS)
-
-
-def test_the_table_has_every_verify_kernel():
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
-    [mamba] = (action.choices for action in parser._actions if action.dest == "mamba_backend")
-    assert {option: set(kernels) for option, kernels in backends.VERIFY_KERNELS.items()} == {
-        "mamba_backend": set(mamba),
-        "linear_attn_verify_backend": {kernel.value for kernel in LinearAttnKernelBackend},
-    }
-
-
-def test_every_switch_of_the_forward_pass_has_been_judged():
-    judged = [*options.ANY_WIDTH, *options.FIXED_WIDTH]
-    assert sorted(n for n in judged if n.startswith("enable_")) == sorted(
-        options.forward_switches()
-    )
-    assert set(judged) <= set(namespace_of(ServerArgs))
+def test_every_row_names_something_that_sglang_ships():
+    assert {*backends.ATTENTION, *backends.STATE, *backends.WRAPPERS} <= shipped_backends()
+    assert set(backends.NAMES) <= set(ATTENTION_BACKENDS)
+    assert LinearAttnKernelBackend(backends.ANY_WIDTH_KERNEL).value == backends.ANY_WIDTH_KERNEL
+    assert set(facts.forward_switches()) >= options.ANY_WIDTH
+    assert set(options.FIXED_WIDTH) <= set(namespace_of(ServerArgs))
 
 
 def backend(name, module="sglang.srt", **attributes):
@@ -99,8 +80,8 @@ def shapes_of(configure):
         # As a scheduler has them between forward passes, when no model's entry is selected.
         entries = {ModelRole.TARGET: ModelExecutionConfig(linear_attn_backends=verify)}
         with get_model().override(execution_configs=entries), pytest.MonkeyPatch.context() as patch:
-            patch.setattr("echodraft.plugin.sglang.shapes.require_mlp_sync", lambda: gathers)
-            return allowed_shapes(SimpleNamespace(**fields | runner))
+            patch.setattr(facts, "require_mlp_sync", lambda: gathers)
+            return capabilities(facts.facts_of_runner(SimpleNamespace(**fields | runner), Flags()))
 
     return of
 
@@ -117,14 +98,14 @@ def test_a_known_server_takes_every_width_and_trees(shapes_of):
         ({"attn_backend": backend("NewBackend")}, "NewBackend is not a backend"),
         ({"attn_backend": backend("TritonAttnBackend", "a_plugin")}, "is not a backend"),
         ({"attn_backend": hybrid("NewStateBackend")}, "NewStateBackend is not a backend"),
-        ({"attn_backend": backend("Step5AttnBackend")}, "belongs to one model"),
+        ({"attn_backend": backend("Step5AttnBackend")}, "Step5AttnBackend is not a backend"),
         ({"model": {"attention_arch": SimpleNamespace(name="NEW")}}, "NEW is not a kind of model"),
         ({"model": {"is_encoder_decoder": True}}, "cross-attention"),
     ],
 )
 def test_what_is_unknown_gets_the_stock_width_and_chains(shapes_of, differences, reason):
     shapes = shapes_of(**differences)
-    assert (shapes.widths, shapes.trees, shapes.reads_full_mask()) == ((12,), False, True)
+    assert (shapes.widths, shapes.trees, reads_full_mask(shapes)) == ((12,), False, True)
     assert reason in shapes.because
 
 
@@ -141,13 +122,13 @@ def test_what_is_unknown_gets_the_stock_width_and_chains(shapes_of, differences,
         ({"model": {"use_ngram_embedding": True}}, "n-gram embeddings"),
         ({"attn_backend": backend("DeepseekV4AttnBackend")}, "rings"),
         ({"attn_backend": hybrid("AscendKDAAttnBackend")}, "snapshot buffers"),
-        ({"attn_backend": hybrid("GDPAttnBackend")}, "pitch"),
+        ({"attn_backend": hybrid("GDPAttnBackend")}, "GDPAttnBackend is not a backend"),
         ({"attn_backend": hybrid("GDNAttnBackend"), "kernel": "flashinfer"}, "flashinfer kernel"),
         ({"attn_backend": hybrid("KDAAttnBackend"), "kernel": "from_a_plugin"}, "custom kernel"),
         ({"attn_backend": hybrid("KDAAttnBackend", _fused_chain_verify_fn=id)}, "fused verify"),
         (
             {"attn_backend": hybrid("Mamba2AttnBackend"), "settings": {"mamba_backend": "new"}},
-            "new kernel is not one that echodraft knows",
+            "new kernel has not been tested",
         ),
         (
             {
@@ -167,7 +148,7 @@ def test_a_fixed_width_always_has_a_reason(shapes_of, differences, reason):
 def test_a_switch_that_has_not_been_judged_gets_the_stock_width(shapes_of, monkeypatch):
     assert shapes_of({"enable_eplb": True}).min_width == 1
     monkeypatch.setattr(options, "ANY_WIDTH", options.ANY_WIDTH - {"enable_eplb"})
-    assert shapes_of().because == "--enable-eplb is not an option that echodraft knows"
+    assert shapes_of().because == "--enable-eplb has not been tested at a narrower width"
 
 
 def test_lora_needs_the_stock_width_only_under_graphs(shapes_of):
@@ -186,7 +167,7 @@ def test_mla_narrows_only_where_its_own_kernels_were_tested(shapes_of, name, cls
     assert shapes_of(settings, **runner).min_width == 1
     shapes = shapes_of(settings, {"attention_arch": AttentionArch.MLA}, **runner)
     assert (shapes.widths, shapes.decodes) == ((1, 12), True)
-    assert f"MLA on {name}" in shapes.because
+    assert f"MLA on {cls}" in shapes.because
 
 
 def test_a_model_with_recurrent_layers_verifies_even_with_no_draft(shapes_of):
@@ -248,7 +229,7 @@ def test_sglang_still_names_the_layers_with_ngram_embeddings_as_we_do():
     from sglang.srt.configs.qwen4_exp import Qwen4ExpTextConfig
 
     fields = {*vars(Qwen4ExpTextConfig()), *DeepSeekV4Config.__annotations__}
-    assert fields >= {*NGRAM_LAYER_FIELDS}
+    assert fields >= {*facts.NGRAM_LAYER_FIELDS}
 
 
 def test_ascend_takes_the_hosts_lengths_without_graphs(shapes_of):
@@ -270,4 +251,4 @@ def test_ascend_takes_the_hosts_lengths_without_graphs(shapes_of):
 )
 def test_the_full_mask_is_built_only_where_it_is_read(shapes_of, name, cls, settings, expected):
     settings = {"attention_backend": name, "speculative_eagle_topk": 1, **settings}
-    assert shapes_of(settings, attn_backend=backend(cls)).reads_full_mask() == expected
+    assert reads_full_mask(shapes_of(settings, attn_backend=backend(cls))) == expected

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from echodraft.plugin.sglang.backends import ATTENTION, STATE
+from echodraft.plugin.sglang.config.backends import ATTENTION, STATE
 from tests.rigs.models import save_tiny_model
 from tests.rigs.sglang_scheduler import Engine, forked
 from tests.rigs.sglang_script import RAGGED, script_drafts
@@ -113,7 +113,7 @@ def test_a_state_is_carried_from_width_to_width(tmp_path, cls, fields):
 
 
 def ragged_and_stock(model):
-    from echodraft.plugin.sglang import graph_budget
+    from echodraft.plugin.sglang.graphs import budget as graph_budget
 
     graph_budget.max_step_rows = lambda _: 18  # which the 4 requests of a graph do not divide
     engine = start(model, cuda_graph_bs_decode=[4])

@@ -5,7 +5,7 @@ from itertools import chain
 
 import pytest
 
-from echodraft.plugin.sglang.backends import ATTENTION
+from echodraft.plugin.sglang.config.backends import ATTENTION
 from tests.rigs.models import save_tiny_model
 from tests.rigs.responses import differences
 from tests.rigs.sglang_scheduler import Engine, forked
@@ -156,7 +156,8 @@ def test_a_users_ragged_verify_mode_is_obeyed_or_refused(model):
 
 
 def widest_spread_logits(model, expected):
-    from echodraft.plugin.sglang import graph_budget, ragged
+    from echodraft.plugin.sglang.graphs import budget as graph_budget
+    from echodraft.plugin.sglang.worker import ragged
 
     graph_budget.max_step_rows = lambda _: 20
     spread, rows = ragged.spread, []

@@ -13,7 +13,8 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 from transformers import AutoTokenizer
 
-from echodraft.plugin.sglang import stops
+from echodraft.plugin.sglang.fixes.earliest_stop import stop_at_the_earliest
+from echodraft.plugin.sglang.fixes.streamed_text_twice import detokenize_step
 from tests.rigs.tiny_language import END, STORY, VOCABULARY, encode, save_tokenizer, token_id
 
 STOCK_UPDATE, STOCK_STEP = unwrap(Req.update_finish_state), unwrap(DetokenizeState.step)
@@ -61,7 +62,7 @@ def ending(tokenizer, params, run_lengths, update, grammar_ends=None):
 
 
 def ours(req, length):
-    stops.update_finish_state(STOCK_UPDATE, req, length)
+    stop_at_the_earliest(req, length, lambda shown: STOCK_UPDATE(req, shown))
 
 
 @settings(max_examples=300)
@@ -107,7 +108,7 @@ def streamed(tokenizer, text, run_lengths, step):
 
 
 def our_step(state, **arguments):
-    return stops.detokenize_step(STOCK_STEP, state, **arguments)
+    return detokenize_step(STOCK_STEP, state, **arguments)
 
 
 MIXED_SCRIPTS, CUT_INSIDE = "\u4e2d\N{FOX FACE}\u6587", [4, 4, 4]

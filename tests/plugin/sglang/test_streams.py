@@ -8,7 +8,8 @@ from sglang.srt.parser.reasoning_parser import ReasoningParser
 from sglang.srt.tokenizer.ergo_tokenizer import ErgoTokenizer
 
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang import rust_front_end, selection
+from echodraft.plugin.sglang import selection
+from echodraft.plugin.sglang.config import rust_front_end
 from echodraft.plugin.streams import Replay
 from tests.plugin import stream_cases as cases
 from tests.rigs import answers, spelling

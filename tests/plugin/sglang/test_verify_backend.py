@@ -16,7 +16,7 @@ from tests.plugin.sglang.test_attention_backends import (
 )
 from tests.plugin.sglang.test_gpu_defaults import NGRAM, models  # noqa: F401 (a fixture)
 from tests.rigs.models import save_tiny_model
-from tests.rigs.sglang_gpus import resolve
+from tests.rigs.sglang_gpus import lay_out_masks_as_on_a_gpu, resolve
 from tests.rigs.sglang_scheduler import Engine, forked
 from tests.rigs.sglang_script import script_drafts
 
@@ -93,9 +93,7 @@ def decode_on(model, backends):
 
 
 def speculate_on(model, backends, expected):
-    from echodraft.plugin.sglang import shapes
-
-    shapes.get_device = lambda: SimpleNamespace(device="cuda")  # for the mask's layout
+    lay_out_masks_as_on_a_gpu()
     fields = {"bf16_gemm_backend": "torch", "speculative_num_draft_tokens": 7}
     engine = Engine(model, **NGRAM, **fields, **backends)
     drafter = script_drafts(engine, PROMPTS, expected, [7, 7, 1])
@@ -142,7 +140,7 @@ def test_the_stock_drafter_drafts_chains_for_a_sliding_window(model_and_output):
 def refusal_of_a_hidden_window(options):
     from sglang.srt.models.olmo2 import Olmo2ForCausalLM
 
-    from echodraft.plugin.sglang import verify_backend
+    from echodraft.plugin.sglang.config import verify_backend
 
     Olmo2ForCausalLM.get_embed_and_head = lambda m: (m.model.embed_tokens.weight, m.lm_head.weight)
     verify_backend.has_sliding_window = lambda _: False  # as if the configuration did not show it
@@ -183,7 +181,7 @@ def test_a_window_that_only_the_loaded_model_shows_is_checked(
 ):
     from sglang.srt.layers.radix_attention import RadixAttention
 
-    from echodraft.plugin.sglang.verify_backend import check_sliding_window
+    from echodraft.plugin.sglang.config.verify_backend import check_sliding_window
 
     configure(**split(*backends))
     verifier = SimpleNamespace(_use_unified_verify=differences.get("unified", True))

@@ -12,7 +12,7 @@ from sglang.srt.speculative import ngram_worker
 
 from echodraft.drafting.draft import DraftBatch
 from echodraft.drafting.layout import lay_out
-from echodraft.plugin.sglang.verify_input import from_chains, from_host
+from echodraft.plugin.sglang.worker.verify_input import from_chains, from_host
 
 NO_LENGTHS = torch.zeros(1, dtype=torch.int32)
 

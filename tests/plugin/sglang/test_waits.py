@@ -63,18 +63,18 @@ def test_a_grammar_does_not_end_the_overlap(tiny_model):
 
 def serve_until_drafting_stops(model):
     engine = start(model)
-    drafter, drafted = engine.worker._drafter, []
-    launched = drafter.launched
+    drafter, drafted = engine.worker.source, []
+    launched = drafter.commit
 
     def note(batch, result, step):
         if step:
-            drafted.append(drafter._active.drafted)
+            drafted.append(drafter.drafted)
         launched(batch, result, step)
 
-    drafter.launched = note
+    drafter.commit = note
     requests = [engine.request(prompt_ids(20, seed), 150) for seed in range(2)]
     outputs = engine.serve(requests)
-    learned = drafter._active.backend.state.counters["tokens"].item()
+    learned = drafter.backend.state.counters["tokens"].item()
     return outputs, list(zip(drafted, launches(), strict=True)), learned
 
 
@@ -111,7 +111,7 @@ def test_the_host_drafter_waits_only_in_steps_that_draft(tiny_model):
 def time_steps_on_a_queue(model):
     """The device takes 10 ms a step, the drafter 2, and the scheduler 3 for a result."""
     from echodraft.plugin import readback
-    from echodraft.plugin.sglang import histories
+    from echodraft.plugin.sglang.draft import host
 
     engine = start(model)
     clock, timings = SimpleNamespace(host=0.0, device=0.0), []
@@ -126,13 +126,13 @@ def time_steps_on_a_queue(model):
     def queue_end():
         return max(clock.host, clock.device)
 
-    drafter = engine.worker._drafter
+    drafter = engine.worker.source
     readback.time = SimpleNamespace(perf_counter=queue_end)
     before(engine.model_runner, "forward", lambda *_: setattr(clock, "device", queue_end() + 0.01))
-    before(histories, "_unprocessed_tokens", lambda _: setattr(clock, "host", queue_end()))
-    before(drafter._active.backend, "propose", spend(0.002))
+    before(host, "_relayed_tokens", lambda _: setattr(clock, "host", queue_end()))
+    before(drafter.backend, "propose", spend(0.002))
     before(type(engine.scheduler), "process_batch_result", spend(0.003))
-    before(drafter.planner, "observe", timings.append)
+    before(drafter.loop.planner, "observe", timings.append)
     engine.serve([engine.request(encode(2 * STORY), 60)])
     return [(timing.seconds, timing.drafting_seconds) for timing in timings]
 

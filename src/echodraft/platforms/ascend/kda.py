@@ -14,6 +14,7 @@ import torch
 
 from echodraft.flags import read_flags
 from echodraft.kernels.kda_verify import kda_target_verify
+from echodraft.plugin.hooks import hook
 
 
 @dataclass(frozen=True)
@@ -30,42 +31,69 @@ class _Marked(torch.Tensor):
     def float(self) -> "_Marked":
         return self
 
-    def sigmoid(self) -> _Deferred:
+    def sigmoid(self) -> _Deferred:  # type: ignore[override]
         return _Deferred(self.as_subclass(torch.Tensor))
 
 
+@hook(
+    "sglang.srt.hardware_backend.npu.attention.ascend_kda_backend"
+    ".AscendKDAAttnBackend._forward_target_verify",
+    flag="SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES",
+    retired_by="precompute_raw_gates in the vendor's kernel, passed by the backend",
+)
 def mark_gates(
     original: Callable[..., torch.Tensor],
-    backend: Any,
-    layer: Any,
-    forward_batch: Any,
+    backend: object,
+    layer: object,
+    forward_batch: object,
     mixed_qkv: torch.Tensor,
     a: torch.Tensor,
     b: torch.Tensor,
 ) -> torch.Tensor:
-    """Around the backend's `_forward_target_verify`."""
+    """The Ascend KDA backend activates a verify step's gates in launches of their own."""
     marked = a.as_subclass(_Marked), b.as_subclass(_Marked)
     return original(backend, layer, forward_batch, mixed_qkv, *marked)
 
 
+@hook(
+    "sglang.srt.hardware_backend.npu.attention.ascend_kda_backend.fused_kda_gate",
+    flag="SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES",
+    retired_by="precompute_raw_gates in the vendor's kernel, passed by the backend",
+)
 def defer_forget_gate(
     original: Callable[..., torch.Tensor], gate: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor | _Deferred:
-    """Around the vendor's `fused_kda_gate`, which takes `gate` as [..., heads * K]."""
+    """A verify step's forget gate must reach our kernel unactivated.
+
+    `gate` is [..., heads * K].
+    """
     if not isinstance(gate, _Marked):
         return original(gate, *args, **kwargs)
     return _Deferred(gate.as_subclass(torch.Tensor), kwargs["lower_bound"])
 
 
+@hook(
+    "sglang.srt.hardware_backend.npu.attention.ascend_kda_backend.kda_target_verify",
+    flag="SGLANG_NPU_KDA_VERIFY_VALUE_BLOCK_SIZE",
+    retired_by="value_block_size in the vendor's kernel, passed by the backend",
+)
 def verify(original: Callable[..., torch.Tensor], **call: Any) -> torch.Tensor:
-    """In the place of the vendor's `kda_target_verify`."""
+    """The vendor's KDA verify kernel has no choice of V tile."""
     return kda_target_verify(**call, **_tile())
 
 
+@hook(
+    "sglang.srt.hardware_backend.npu.attention.ascend_kda_backend.kda_target_verify",
+    flag="SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES",
+    retired_by="precompute_raw_gates in the vendor's kernel, passed by the backend",
+)
 def verify_with_parallel_gates(
     original: Callable[..., torch.Tensor], *, a: object, b: object, **call: Any
 ) -> torch.Tensor:
-    """The same, for deferred gates."""
+    """The vendor's KDA verify kernel does not activate its gates in parallel.
+
+    With both flags this hook is the outer one, and serves alone.
+    """
     way_out = "Set SGLANG_NPU_KDA_VERIFY_PARALLEL_GATES=0 to activate the gates separately."
     if not isinstance(a, _Deferred) or not isinstance(b, _Deferred):
         raise RuntimeError(f"SGLang activated a KDA gate in a way that is not hooked. {way_out}")

@@ -21,8 +21,7 @@ _LIBRARIES = ("triton.language.extra.cann.libdevice", "triton.language.extra.asc
 
 
 @hook(
-    "triton.compiler.code_generator.CodeGenerator.visit_Attribute",
-    "triton.compiler.code_generator.CodeGenerator.visit_Name",
+    "triton.compiler.code_generator.CodeGenerator.visit",
     flag="ECHODRAFT_NPU",
     retired_by="a module map for libdevice in triton-ascend's backend",
 )

@@ -1,26 +1,15 @@
-"""Two steps of a verify pass in plain torch, where the vendor's operations do harm.
-
-`cache_loc_update` reads and writes 16 entries a request, whatever its output holds. The greedy
-verifier is a Triton kernel that is compiled for each width, while a request waits.
-"""
+"""Accept greedy chains on Ascend in plain torch."""
 
 import torch
 
-
-def gather_cache_locs(
-    _original: object,
-    req_pool_indices: torch.Tensor,
-    req_to_token: torch.Tensor,
-    start_offset: torch.Tensor,
-    draft_token_num: int,
-    **_: object,
-) -> torch.Tensor:
-    """In the place of `assign_extend_cache_locs_func`: the KV slots, [requests * width] int32."""
-    columns = start_offset[:, None] + torch.arange(draft_token_num, device=start_offset.device)
-    cells = req_pool_indices[:, None] * req_to_token.shape[1] + columns
-    return req_to_token.view(-1).index_select(0, cells.view(-1))
+from echodraft.plugin.hooks import hook
 
 
+@hook(
+    "sglang.kernels.ops.speculative.spec_tree.verify_tree_greedy_func",
+    flag="ECHODRAFT_NPU",
+    retired_by="a vendor kernel that takes the width at run time",
+)
 def verify_chains_greedy(
     _original: object,
     predicts: torch.Tensor,
@@ -31,10 +20,11 @@ def verify_chains_greedy(
     target_predict: torch.Tensor,
     **_links: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """In the place of `verify_tree_greedy_func`. Like the vendor's, it reads each row as a chain.
+    """The vendor's greedy verifier is compiled for each width, while a request waits.
 
-    `predicts` is [requests * width] and `accept_token_num` is [requests]. The rest are
-    [requests, width]. The first three are written in place, and returned.
+    Like the vendor's, this reads each row as a chain. `predicts` is [requests * width] and
+    `accept_token_num` is [requests]. The rest are [requests, width]. The first three are written in
+    place, and returned.
     """
     misses = (candidates[:, 1:] != target_predict[:, :-1]).to(torch.int32)
     on_path = torch.nn.functional.pad(misses, (1, 0)).cumsum(dim=1) == 0

@@ -18,10 +18,10 @@ def start_up(device: str) -> str | None:
     from sglang.srt.runtime_context import get_context
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-    from echodraft.plugin.sglang.draft_hooks import LIVE_HOOKS
-    from echodraft.plugin.sglang.drafter_choice import GPUS, check_triton
-    from echodraft.plugin.sglang.hooks import install_now
-    from echodraft.plugin.sglang.joint_settings import check_joint_flags
+    from echodraft.plugin.sglang import processes
+    from echodraft.plugin.sglang.config.drafter_choice import GPUS, check_triton
+    from echodraft.plugin.sglang.config.joint_settings import check_joint_flags
+    from echodraft.plugin.sglang.patching import install_now
     from echodraft.plugin.sglang.selection import prepare_front_end
 
     flags = read_flags()
@@ -39,5 +39,5 @@ def start_up(device: str) -> str | None:
         SpeculativeAlgorithm[name].create_worker(args)
     if flags.drafter:
         prepare_front_end()
-        install_now(() if flags.live_flags else LIVE_HOOKS)  # or else the worker has them
+        install_now(processes.LIVE_FLAGS)
     return backend

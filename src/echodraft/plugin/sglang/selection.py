@@ -1,115 +1,89 @@
-"""Switch on what the flags and the device call for in each process, and choose the worker."""
+"""Apply the hooks that a process needs once its role is known, and choose the worker."""
 
-import logging
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sglang.srt.runtime_context import get_device, get_spec
+from sglang.srt.runtime_context import get_device, get_exec, get_spec
 
-from echodraft.flags import read_flags
+from echodraft.flags import Flags, read_flags
 from echodraft.platforms import ASCEND, platform_of
-from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.sglang import (
-    draft_hooks,
-    hooks,
-    joint_hooks,
-    output_hooks,
-    rust_front_end,
-    stream_hooks,
-    worker_hooks,
+from echodraft.plugin.hooks import StartupError, hook
+from echodraft.plugin.sglang import processes
+from echodraft.plugin.sglang.config.algorithms import is_ours, we_draft
+from echodraft.plugin.sglang.config.launch_flags import adopt_flags, check_other_nodes
+from echodraft.plugin.sglang.config.rust_front_end import check_parser
+from echodraft.plugin.sglang.patching import install_now
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+
+@hook(
+    "sglang.srt.runtime_context.publish",
+    flag="ECHODRAFT_DRAFTER",
+    retired_by="a prediction field on chat requests",
 )
-from echodraft.plugin.sglang.algorithms import is_ours, we_draft
-from echodraft.plugin.sglang.launch_flags import adopt_flags, check_other_nodes
-
-logger = logging.getLogger("echodraft")
-
-
-def create_worker(original: Callable[..., type], algorithm: Any, server_args: Any) -> type:
-    """Around `SpeculativeAlgorithm.create_worker`, which returns a class."""
-    adopt_flags(server_args)
-    if not is_ours(algorithm.name):
-        return original(algorithm, server_args)
-    check_other_nodes()
-    ours = _prepare_ngram() if algorithm.is_ngram() else _prepare_joint()
-    stock = original(algorithm, server_args)
-    if ours is not None and not issubclass(ours, stock):
-        raise StartupError(
-            f"echodraft cannot replace {stock.__qualname__}, which a platform or another plugin "
-            f"chose for {algorithm.name}. Set ECHODRAFT=0 to use that worker."
-        )
-    return ours or stock
-
-
-def publish(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Around the call that gives a process its configuration and its role."""
+def publish(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    """No other step tells a process that it will take requests, and for which algorithm."""
     context = original(*args, **kwargs)
     if kwargs["role"] == "tokenizer" and we_draft(get_spec().speculative_algorithm):
-        rust_front_end.check_parser()
+        check_parser()
         prepare_front_end()
     return context
 
 
-@cache
 def prepare_front_end() -> None:
-    hooks.install_now(draft_hooks.PREDICTION_HOOKS + stream_hooks.STREAM_HOOKS)
+    responses = processes.RESPONSES_ROUTE if processes.HAS_RESPONSES_ROUTE else ()
+    install_now(processes.FRONT_END + responses)
 
 
-@cache
-def _prepare_verify() -> bool:
-    """Install the hooks that any of our verify steps needs. Returns whether this is Ascend."""
+@hook(
+    "sglang.srt.speculative.spec_info.SpeculativeAlgorithm.create_worker",
+    retired_by="a registry of NGRAM drafters",
+)
+def create_worker(
+    original: Callable[..., type], algorithm: "SpeculativeAlgorithm", server_args: "ServerArgs"
+) -> type:
+    """A plugin cannot register a worker under the name of a built-in algorithm."""
+    adopt_flags(server_args)
+    if not is_ours(algorithm.name):
+        return original(algorithm, server_args)
+    check_other_nodes()
     flags = read_flags()
-    platform = platform_of(get_device().device)
-    on_ascend = flags.npu and platform is ASCEND
-    if on_ascend:
-        from echodraft.platforms.ascend.support import import_tree_reconstruction
+    ours, stock = _prepare_worker(algorithm.is_ngram(), flags), original(algorithm, server_args)
+    if issubclass(ours, stock):
+        return ours
+    if not flags.drafter and issubclass(stock, ours.__bases__):  # ours only adds to its steps
+        return type(ours.__name__, (ours, stock), {})
+    raise StartupError(
+        f"echodraft cannot replace {stock.__qualname__}, which a platform or another plugin "
+        f"chose for {algorithm.name}. Set ECHODRAFT=0 to use that worker."
+    )
+
+
+def _prepare_worker(is_ngram: bool, flags: Flags) -> type:
+    """Apply the scheduler's hooks, and return our worker's class."""
+    is_npu = platform_of(get_device().device) is ASCEND
+    if is_npu and flags.npu:
+        from echodraft.plugin.sglang.fixes.npu_ngram import import_tree_reconstruction
 
         import_tree_reconstruction()
-        hooks.install_now(hooks.ASCEND_IMPORT_HOOKS + hooks.ASCEND_HOOKS)
-    hooks.install_now(output_hooks.STOP_HOOKS)
-    if platform is not ASCEND:
-        hooks.install_now(worker_hooks.WINDOW_HOOKS)
-    if flags.sampling:
-        hooks.install_now(output_hooks.SAMPLING_HOOKS)
-    if flags.drafter:
-        hooks.install_now(draft_hooks.DRAFT_HOOKS + output_hooks.COUNTER_HOOKS)
-        hooks.install_now(draft_hooks.LIVE_HOOKS if flags.live_flags else ())
-    return on_ascend
+    device = processes.SCHEDULER_ON_ASCEND if is_npu else processes.SCHEDULER_ELSEWHERE
+    install_now(device + processes.SCHEDULER)
+    if not flags.drafter:
+        install_now(processes.STOCK_NGRAM + (processes.STOCK_NGRAM_ON_ASCEND if is_npu else ()))
+        from echodraft.plugin.sglang.worker.stock import StockWorker
 
+        return StockWorker
+    install_now(processes.DRAFTING + (processes.LIVE_FLAGS if flags.live_flags else ()))
+    if not is_ngram:
+        install_now(processes.JOINT)
+        from echodraft.plugin.sglang.worker.joint import JointWorker
 
-@cache
-def _prepare_joint() -> type:
-    _prepare_verify()
-    if read_flags().sampling:
-        hooks.install_now(joint_hooks.JOINT_SAMPLING_HOOKS)
-    hooks.install_now(
-        joint_hooks.JOINT_HOOKS + joint_hooks.JOINT_OVERRIDES + joint_hooks.JOINT_SEAMS
-    )
-    from echodraft.plugin.sglang.joint_worker import JointWorker
+        return JointWorker
+    has_ring = get_exec().mamba.enable_linear_replayssm_spec
+    install_now(processes.NGRAM + (processes.REPLAY_RING if has_ring else ()))
+    from echodraft.plugin.sglang.worker.ngram import NgramWorker
 
-    return JointWorker
-
-
-@cache
-def _prepare_ngram() -> type | None:
-    """Install the hooks. Returns our worker class, or `None` if the stock one serves."""
-    on_ascend = _prepare_verify()
-    from echodraft.plugin.sglang.sampling import describe_sampling
-
-    hooks.install_now(output_hooks.CAPTURE_HOOKS + worker_hooks.BACKEND_CHECK_HOOKS)
-    if read_flags().drafter:
-        hooks.install_now(worker_hooks.WORKER_HOOKS + draft_hooks.RELAY_HOOKS)
-        hooks.install_now(worker_hooks.WORKER_OVERRIDES)
-        from echodraft.plugin.sglang.worker import EchodraftWorker
-
-        return EchodraftWorker
-    logger.info(
-        "echodraft: SGLang's own drafter is active (ECHODRAFT_DRAFTER=0)%s, %s.",
-        ", reduced to chains for Ascend" if on_ascend else "",
-        describe_sampling(),
-    )
-    if on_ascend:
-        hooks.install_now(worker_hooks.STOCK_CHAIN_HOOKS)
-    elif get_spec().speculative_ngram_max_bfs_breadth == 1:
-        hooks.install_now(worker_hooks.BREADTH_ONE_HOOKS)
-    return None
+    return NgramWorker

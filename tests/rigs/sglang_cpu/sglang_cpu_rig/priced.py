@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 A_STEP, A_ROW = map(float, os.environ.get("RIG_STEP_SECONDS", "0.005,0.0002").split(","))
-_TIMERS = "sglang.profiling", "readback"
+_TIMERS = "sglang.worker.profiling", "readback"
 clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
 
 

@@ -37,7 +37,7 @@ def upset_second_rank(_result, scheduler):
     if get_parallel().tp_rank == 0:
         return
     from echodraft.plugin import readback
-    from echodraft.plugin.sglang import draws
+    from echodraft.plugin.sglang.features import draws
 
     draws._draw_seeded = draws._draw_unseeded = lambda logits, *_: logits.argmin(dim=-1)
     jumps = random.Random(0)

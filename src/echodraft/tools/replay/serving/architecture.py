@@ -1,7 +1,9 @@
 """What a decode step reads and computes, for one model."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+RecurrentKind = Literal["Mamba2", "GDN", "KDA"]
 
 _MIN_PARAMS, _MAX_PARAMS = 1e6, 1e14
 
@@ -46,6 +48,7 @@ class Architecture:
     state_bytes: float = 0.0
     activations: str | None = None
     is_mla: bool = False
+    recurrent_kind: RecurrentKind | None = None
 
     @property
     def params(self) -> float:

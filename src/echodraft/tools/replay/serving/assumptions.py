@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from echodraft.drafting.config import ServerConfig
+from echodraft.plugin.sglang.config.backends import DEVICE_LENGTHS
 from echodraft.policy.shape import Shape
 from echodraft.tools.replay.serving.devices import Device, DrafterTime
 from echodraft.tools.replay.serving.engines import (
@@ -11,11 +12,11 @@ from echodraft.tools.replay.serving.engines import (
     Engine,
     default_length,
     default_shape,
-    takes_trees,
 )
 from echodraft.tools.replay.serving.gpu_report import MeasuredTime
 from echodraft.tools.replay.serving.loop import DraftingSeconds
 from echodraft.tools.replay.serving.roofline import Roofline
+from echodraft.tools.replay.serving.sglang_facts import sglang_capabilities
 
 Lengths = Literal["fixed", "uniform", "host", "device"]
 Backend = Literal["auto", "host", "triton"]
@@ -127,12 +128,13 @@ def choose_setup(
 
     usual = default_shape(engine, device, model)
     shape = usual if lengths is None else SHAPES[lengths]
-    # Where SGLang's attention reads the lengths on the host, drafting there adds no wait.
+    sglang = sglang_capabilities(device, model) if engine == "sglang" else None
     if backend is None or backend == "auto":
-        waits = engine == "sglang" and device.family not in ("hopper", "blackwell")
+        # Where SGLang's attention reads the lengths on the host, drafting there adds no wait.
+        waits = sglang is not None and sglang.backend not in DEVICE_LENGTHS
         backend = "host" if trees or waits else "triton"
     if trees is None:
-        trees = engine == "sglang" and backend == "host" and takes_trees(device, model)
+        trees = sglang is not None and backend == "host" and sglang.trees
     if backend == "host":
         shape = min(shape, Shape.RAGGED)  # it has the drafts, and so leaves the device no choice
     config = ServerConfig(

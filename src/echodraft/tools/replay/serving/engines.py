@@ -13,6 +13,7 @@ from echodraft.policy.shape import Server, Shape
 from echodraft.tools.replay.serving.architecture import Architecture
 from echodraft.tools.replay.serving.devices import Device
 from echodraft.tools.replay.serving.roofline import Roofline
+from echodraft.tools.replay.serving.sglang_facts import sglang_capabilities
 
 Engine = Literal["vllm", "sglang"]
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
@@ -27,22 +28,15 @@ def default_shape(engine: Engine, device: Device, model: Architecture) -> Shape:
     """What the attention backend allows that the engine picks for this card and model."""
     recent = device.family in ("hopper", "blackwell")
     if engine == "sglang":
-        return Shape.DEVICE if recent and not model.state_bytes else Shape.UNIFORM
+        return sglang_capabilities(device, model).shape
     if model.is_mla:
         return {"blackwell": Shape.DEVICE, "hopper": Shape.RAGGED}.get(device.family, Shape.UNIFORM)
     return Shape.DEVICE if recent or device.family == "rocm" else Shape.RAGGED
 
 
-def takes_trees(device: Device, model: Architecture) -> bool:
-    """Whether echodraft gives SGLang's usual attention backend trees."""
-    if model.is_mla or model.state_bytes or any(layers.window for layers in model.attention):
-        return False
-    return device.family in ("ampere", "hopper")
-
-
 def default_length(engine: Engine, device: Device, model: Architecture, shape: Shape) -> int:
     if engine == "sglang":
-        if model.state_bytes or shape is Shape.FIXED:
+        if sglang_capabilities(device, model).pays_for_width or shape is Shape.FIXED:
             return _SGLANG_STOCK_DRAFT_TOKENS
         return sglang.DEFAULT_WIDTH - 1 - (device.family == "ascend")
     if model.state_bytes:

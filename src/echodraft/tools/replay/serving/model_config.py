@@ -4,7 +4,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from echodraft.tools.replay.serving.architecture import Architecture, Attention, Weights
+from echodraft.tools.replay.serving.architecture import (
+    Architecture,
+    Attention,
+    RecurrentKind,
+    Weights,
+)
 
 # A config does not say how its fields make up a layer, so only these types are read.
 _DENSE = "gemma gemma2 gemma3_text glm4 granite llama ministral ministral3 mistral olmo2 olmo3 phi3"
@@ -71,7 +76,7 @@ def from_config(fields: dict[str, Any]) -> Architecture:
     kinds = Counter(config.get("layer_types") or [window] * layers)
 
     recurrent = kinds.pop("linear_attention", 0)
-    mixer, state_bytes = _recurrent_layer(config, hidden) if recurrent else (0, 0)
+    recurrence, mixer, state_bytes = _recurrent_layer(config, hidden) if recurrent else (None, 0, 0)
     projections, one = _attention_layer(config, hidden)
     attention = []
     for kind, count in kinds.items():
@@ -100,6 +105,7 @@ def from_config(fields: dict[str, Any]) -> Architecture:
         recurrent * state_bytes,
         quantisation.activations,
         is_mla=bool(config.get("kv_lora_rank")),
+        recurrent_kind=recurrence,
     )
 
 
@@ -141,21 +147,21 @@ def _attention_layer(config: _Fields, hidden: int) -> tuple[int, Attention]:
     return params, Attention(2 * 2 * kv_heads * size, 4 * heads * size, kv_heads)
 
 
-def _recurrent_layer(config: _Fields, hidden: int) -> tuple[int, int]:
-    """Its parameters, and the bytes of its float32 state."""
+def _recurrent_layer(config: _Fields, hidden: int) -> tuple[RecurrentKind, int, int]:
+    """Its kind, its parameters, and the bytes of its float32 state."""
     if "mamba_d_state" in config:
         heads, state = config.count("mamba_n_heads"), config.count("mamba_d_state")
         inner = config.count("mamba_expand") * hidden
         projected = 3 * inner + 2 * config.count("mamba_n_groups") * state + heads
-        return hidden * projected, 4 * inner * state
+        return "Mamba2", hidden * projected, 4 * inner * state
     if "linear_key_head_dim" in config:  # Gated DeltaNet
         key_size = config.count("linear_key_head_dim")
         keys = config.count("linear_num_key_heads") * key_size
         values = config.count("linear_num_value_heads") * config.count("linear_value_head_dim")
-        return hidden * (2 * keys + 3 * values), 4 * values * key_size
+        return "GDN", hidden * (2 * keys + 3 * values), 4 * values * key_size
     size = config.count("linear_head_dim")  # KDA
     inner = config.count("linear_num_heads") * size
-    return 4 * hidden * inner + 2 * size * (hidden + inner), 4 * inner * size
+    return "KDA", 4 * hidden * inner + 2 * size * (hidden + inner), 4 * inner * size
 
 
 def _feed_forward(config: _Fields, hidden: int, layers: int) -> tuple[int, int, float]:

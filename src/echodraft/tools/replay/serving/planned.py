@@ -8,7 +8,7 @@ from echodraft.drafting.config import DraftConfig
 from echodraft.drafting.draft import DraftBatch
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.preload import Preload
-from echodraft.plugin.sglang.graph_sizes import drafts_trees
+from echodraft.plugin.sglang.graphs.sizes import drafts_trees
 from echodraft.policy.costs import Timing
 from echodraft.policy.forecast import share_out
 from echodraft.policy.loop import Outcome, PlanLoop

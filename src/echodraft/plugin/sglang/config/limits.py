@@ -1,0 +1,69 @@
+"""Lift the limits that SGLang sets for NGRAM's own drafter."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.runtime_context import get_schedule
+from sglang.srt.server_args import ServerArgs
+
+from echodraft.plugin.hooks import hook
+from echodraft.plugin.sglang.config.draft_length import STOCK_REQUESTS, pays_for_width
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+logger = logging.getLogger("echodraft")
+
+
+def resolve_without_limits(
+    server_args: ServerArgs, resolve_stock: Callable[[ServerArgs], None]
+) -> None:
+    """SGLang's own step, less its ban on mixed chunks, and where it can be, its cap on requests.
+
+    The cap stays where each running request costs memory or rows for the whole width.
+    """
+    config = resolving_view(server_args)
+    restored, outdated = {"enable_mixed_chunk": config.enable_mixed_chunk}, ["mixed chunked"]
+    if config.max_running_requests is None and not pays_for_width(server_args):
+        restored["max_running_requests"] = None
+        outdated.append("Max running requests")
+
+    def still_holds(record: logging.LogRecord) -> bool:
+        return not any(words in record.getMessage() for words in outdated)
+
+    stock_logger = logging.getLogger("sglang.srt.arg_groups.speculative_hook")
+    stock_logger.addFilter(still_holds)
+    try:
+        resolve_stock(server_args)
+    finally:
+        stock_logger.removeFilter(still_holds)
+    declare_resolution(server_args, "echodraft", **restored)
+
+
+def cap_fixed_width(model_runner: "ModelRunner") -> None:
+    """For a server whose width turned out to be fixed only once its model had loaded."""
+    is_default = get_schedule().max_running_requests is None
+    if is_default and model_runner.max_running_requests > STOCK_REQUESTS:
+        model_runner.max_running_requests = STOCK_REQUESTS
+        logger.warning(
+            "echodraft admits %d running requests, since each takes the full width in every step. "
+            "Set --max-running-requests for another number.",
+            STOCK_REQUESTS,
+        )
+
+
+@hook(
+    "sglang.srt.speculative.spec_info.SpeculativeAlgorithm.supports_mixed_chunk",
+    "sglang.srt.speculative.spec_info.SpeculativeAlgorithm.supports_sampling_barrier",
+    flag="ECHODRAFT_DRAFTER",
+    retired_by="asking the worker, and not the algorithm's name",
+)
+def also_for_ngram(original: Callable[..., bool], algorithm: "SpeculativeAlgorithm") -> bool:
+    """SGLang refuses mixed chunks under NGRAM, and with a grammar waits for each step before it
+    launches the next. Our worker needs neither limit.
+    """
+    return algorithm.is_ngram() or original(algorithm)

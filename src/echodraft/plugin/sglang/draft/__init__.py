@@ -1,0 +1,1 @@
+"""Where a worker gets its drafts, and the plan for each step."""

@@ -1,0 +1,154 @@
+"""Draft from a token history on the device, so that the host never waits for a step."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.model_runner import ModelRunner
+from typing_extensions import override
+
+from echodraft.drafting.backend import HeadDrafts
+from echodraft.drafting.config import ServerConfig
+from echodraft.drafting.preload import Preload
+from echodraft.plugin.sglang.draft.corpora import ExternalCorpora
+from echodraft.plugin.sglang.draft.device_history import Accepted, DeviceHistory
+from echodraft.plugin.sglang.draft.source import DraftSource
+from echodraft.plugin.sglang.worker.joint_chains import Chains, HeadChain, head_input
+from echodraft.plugin.sglang.worker.relay import (
+    last_accepted,
+    relayed_input,
+    req_indices_of,
+    tokens_of,
+    upload,
+)
+from echodraft.plugin.sglang.worker.verify_input import VerifyInput, chains_for
+from echodraft.policy.planner import Plan
+
+
+class DeviceSource(DraftSource):
+    """Each step ends by drafting for the next, which is planned by the drafts before those.
+
+    Beside a draft head, the kernels run between the head's passes and the target's.
+    """
+
+    on_device = True
+
+    def __init__(
+        self,
+        config: ServerConfig,
+        preload: Preload | None,
+        model_runner: ModelRunner,
+        corpora: ExternalCorpora | None,
+        head_steps: int,
+    ) -> None:
+        super().__init__(config, model_runner, head_steps)
+        self.history = DeviceHistory(config, preload, model_runner, corpora, joint=head_steps > 0)
+        self._table, self._device = self.history.table, self._no_lengths.device
+        self._ones = torch.ones_like(self._no_lengths)
+        self._columns = torch.arange(config.max_draft_tokens, device=self._device)
+        self._has_draft = np.zeros(len(self._ones), np.bool_)
+        self._token_cost: float | None = None  # that the next step's drafts are made at
+        self._merged: torch.Tensor | None = None  # the probabilities of this step's merge
+
+    @override
+    def admit(self, batch: ScheduleBatch) -> list[int]:
+        if self.head_steps:  # before its first decode step, a request got one token a step
+            last = Accepted(head_input(batch).bonus_tokens, self._ones[: len(batch.reqs)])
+        else:
+            last = Accepted(relayed_input(batch).accept_tokens, relayed_input(batch).accept_lens)
+        new = self.history.join(batch, last)
+        self._has_draft[new] = False
+        for index in new:
+            self.loop.forget(index)
+        return new
+
+    @override
+    def vote(self, batch: ScheduleBatch, max_draft: int) -> Plan:
+        indices = req_indices_of(batch)
+        if len(self.admit(batch)) == len(indices):  # no step has decided for these
+            self._token_cost = self.loop.orders(indices).token_cost
+        cost = self._token_cost if self.loop.planner.max_draft else None
+        self.drafted, missing = cost is not None, indices[~self._has_draft[indices]]
+        if cost is not None and len(missing):
+            self._propose(batch, upload(missing, self._device), missing, cost)
+        return self.loop.plan(indices, max_draft=max_draft)
+
+    @override
+    def _cut(self, batch: ScheduleBatch, plan: Plan, width: int, full_mask: bool) -> VerifyInput:
+        rows, drafts = batch.req_pool_indices, self._table.drafts
+        if plan.lengths is None:
+            lengths = self._table.share_out(rows, plan.draft_tokens, width - 1)
+        elif plan.step.width:
+            lengths = drafts.lengths[rows].clamp_(max=width - 1)
+        else:
+            planned = upload(plan.lengths.astype(np.int32), self._device)
+            lengths = drafts.lengths[rows].clamp_(max=planned)
+        tokens = drafts.nodes[:, :width].index_select(0, rows)
+        # The root is the engine's own, so that the output never depends on our history.
+        tokens[:, 0] = last_accepted(relayed_input(batch))
+        return chains_for(batch, tokens, lengths, full_mask)
+
+    @override
+    def merge(
+        self,
+        batch: ScheduleBatch,
+        head: HeadChain,
+        token_cost: float,
+        max_draft: int,
+        verified: NDArray[np.int32],
+    ) -> tuple[Chains, None]:
+        self.readback.begin_drafting()
+        rows, chain = batch.req_pool_indices, HeadDrafts(head.tokens)
+        if head.probs is not None:
+            sampled = batch.sampling_info.top_ks > 1
+            chain = chain._replace(sampled=sampled, verified=upload(verified, self._device))
+        drafts = self.history.propose(
+            batch, rows, req_indices_of(batch), token_cost, max_draft, chain
+        )
+        self._merged = self._table.keep(rows, drafts)
+        lengths = self._table.drafts.lengths.index_select(0, rows)
+        tokens = self._table.drafts.nodes[:, 1:].index_select(0, rows)
+        return Chains(tokens, lengths, drafts.from_head & (self._columns < lengths[:, None])), None
+
+    @override
+    def _take_result(
+        self, batch: ScheduleBatch, result: GenerationBatchResult, decodes: bool
+    ) -> torch.Tensor | None:
+        indices = req_indices_of(batch)
+        if decodes or batch.forward_mode.is_mixed():
+            counts = result.accept_lens if decodes else self._ones[: len(indices)]
+            self.history.append(batch, Accepted(tokens_of(result), counts))
+            self._has_draft[indices] = False
+        if self.head_steps or not decodes:
+            merged, self._merged = self._merged, None
+            return merged
+        self._token_cost = self.loop.orders(indices).token_cost
+        if self._token_cost is None:
+            return None
+        self.readback.begin_drafting()
+        return self._propose(batch, batch.req_pool_indices, indices, self._token_cost)
+
+    def _propose(
+        self, batch: ScheduleBatch, rows: torch.Tensor, indices: NDArray[np.int64], cost: float
+    ) -> torch.Tensor:
+        """Draft for some of the batch. Returns their probabilities [requests, K] on the device."""
+        self._has_draft[indices] = True
+        drafts = self.history.propose(batch, rows, indices, cost, self.loop.planner.max_draft)
+        return self._table.keep(rows, drafts)
+
+    @override
+    def finish(self, rid: str) -> None:
+        """A row is reset when its next request joins."""
+
+    @override
+    def flush(self, keep_memory: bool) -> None:
+        self.history.clear()
+        if not keep_memory:
+            self.history.backend.clear_memory()
+
+    @override
+    def describe(self, reason: str) -> str:
+        size = f"{self.history.device_bytes / 2**20:.0f} MiB on the device"
+        corpus = ", but the host's code until no external corpus is left" * self.history.is_on_host
+        return f"the Triton drafter ({reason}) in {size}{corpus}"

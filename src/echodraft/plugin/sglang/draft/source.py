@@ -1,0 +1,143 @@
+"""What a worker asks of its source of drafts, and what every source has in common."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.utils.device import is_pin_memory_available
+
+from echodraft.drafting.config import ServerConfig
+from echodraft.plugin.readback import Readback
+from echodraft.plugin.sglang.ranks import model_ranks
+from echodraft.plugin.sglang.worker.joint_chains import Chains, HeadChain
+from echodraft.plugin.sglang.worker.relay import (
+    host_lengths,
+    last_accepted,
+    relayed_input,
+    req_indices_of,
+)
+from echodraft.plugin.sglang.worker.verify_input import VerifyInput, chains_for
+from echodraft.policy.forecast import Probabilities
+from echodraft.policy.loop import PlanLoop
+from echodraft.policy.planner import Plan, Planner
+from echodraft.policy.profile import Profile
+from echodraft.policy.ranks import SharedTimings
+from echodraft.policy.shape import Server, Step
+
+# The scheduler waits for a step's result before it prepares the second step after it.
+_IN_FLIGHT = 1
+
+
+class DraftSource(ABC):
+    """A server has one, chosen at start-up. Every rank makes the same calls, and plans alike.
+
+    For a decode step the worker calls `vote`, then `draft` with the plan that will run, which need
+    not be the vote. After any step it calls `commit`. Beside a draft head, `JointSource` votes and
+    drafts, and calls `merge`.
+
+    Attributes:
+        on_device: Whether the drafts are made on the device, and reach the planner a step late.
+        drafted: Whether the step that was voted on last has drafts of ours.
+    """
+
+    on_device: ClassVar[bool]
+    loop: PlanLoop
+
+    def __init__(self, config: ServerConfig, model_runner: ModelRunner, head_steps: int) -> None:
+        pool = model_runner.req_to_token_pool
+        table = pool.req_to_token
+        self.config, self.head_steps, self.drafted = config, head_steps, False
+        shape, pinned = (len(table), config.max_draft_tokens), is_pin_memory_available(table.device)
+        self.readback = Readback(shape, _IN_FLIGHT, table.device, pinned)
+        self._ranks, self._host_lengths = model_ranks(), host_lengths(pool)
+        self._no_lengths = table.new_zeros(len(table))
+
+    def plan_for(self, server: Server, costs: Profile | float) -> None:
+        """Plan the steps of this server from now on."""
+        # Rejection sampling is exact only if no width is chosen by the tokens that it may cut.
+        is_sampled = self.head_steps > 0 and get_spec().speculative_use_rejection_sampling
+        lagged, rows = self.on_device or is_sampled, len(self._no_lengths)
+        planner = Planner(server, costs, rows, lagged=lagged, head_steps=self.head_steps)
+        timings = SharedTimings(self._ranks.start_overwriting) if self._ranks.size > 1 else None
+        blind = is_sampled and not self.on_device
+        self.loop = PlanLoop(planner, _IN_FLIGHT, blind=blind, timings=timings)
+        self._is_profiled = isinstance(costs, Profile)
+
+    @abstractmethod
+    def admit(self, batch: ScheduleBatch) -> list[int]:
+        """Start the batch's new requests, and return their indices.
+
+        A request joins at its first decode step, so nothing is added to its time to first token.
+        That one rule also covers chunked prefill, retraction and disaggregated decode.
+        """
+
+    @abstractmethod
+    def vote(self, batch: ScheduleBatch, max_draft: int) -> Plan:
+        """The step that the planner would run for this batch."""
+
+    def draft(self, batch: ScheduleBatch, plan: Plan, width: int, full_mask: bool) -> VerifyInput:
+        """The drafts as `width` rows a request, cut as `plan` says.
+
+        With `full_mask`, the mask has a column for every token of the context too.
+        """
+        if self.drafted and plan.draft_tokens:
+            return self._cut(batch, plan, width, full_mask)
+        roots, pad = last_accepted(relayed_input(batch))[:, None], self.config.vocab_size - 1
+        tokens = torch.nn.functional.pad(roots, (0, width - 1), value=pad)
+        return chains_for(batch, tokens, self._no_lengths[: len(tokens)], full_mask)
+
+    @abstractmethod
+    def _cut(self, batch: ScheduleBatch, plan: Plan, width: int, full_mask: bool) -> VerifyInput:
+        """`draft`, for a step that has drafts."""
+
+    @abstractmethod
+    def merge(
+        self,
+        batch: ScheduleBatch,
+        head: HeadChain,
+        token_cost: float,
+        max_draft: int,
+        verified: NDArray[np.int32],
+    ) -> tuple[Chains, Probabilities | None]:
+        """The head's chains merged with ours, and their probabilities if the host has them.
+
+        `verified` has the tokens that were verified of each request's last merged draft.
+        """
+
+    def commit(
+        self, batch: ScheduleBatch, result: GenerationBatchResult, step: Step | None
+    ) -> None:
+        """Take in a step that has been launched. `step` is `None` unless it only decodes."""
+        # Before a batch's first step the server may have been idle. And a step with no drafts that
+        # waited for a wider one is no baseline: plain decoding would not have waited.
+        continues = any(req.decode_batch_idx > 1 for req in batch.reqs)
+        is_typical = continues and (self.drafted or not self._host_lengths.waited)
+        self._host_lengths.waited = False
+        probabilities = self._take_result(batch, result, decodes=step is not None)
+        outcome = self.readback.end_step(probabilities)
+        timed = step if is_typical and self._is_profiled else None
+        self.loop.launched(req_indices_of(batch), timed, outcome, probabilities is not None)
+
+    @abstractmethod
+    def _take_result(
+        self, batch: ScheduleBatch, result: GenerationBatchResult, decodes: bool
+    ) -> torch.Tensor | None:
+        """Returns the probabilities of the drafts that the step made on the device, if any."""
+
+    @abstractmethod
+    def finish(self, rid: str) -> None:
+        """The request with this id has ended."""
+
+    @abstractmethod
+    def flush(self, keep_memory: bool) -> None:
+        """End every request."""
+
+    @abstractmethod
+    def describe(self, reason: str) -> str:
+        """For the start-up line. `reason` is why the server has this source."""

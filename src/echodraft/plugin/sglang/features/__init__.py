@@ -1,0 +1,1 @@
+"""What requests and operators get beside the drafts: sampling, predictions, streams, metrics."""

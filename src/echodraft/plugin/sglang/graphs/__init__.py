@@ -1,0 +1,1 @@
+"""An attention backend and CUDA graphs for each kind of step."""

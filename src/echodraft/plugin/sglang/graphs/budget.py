@@ -1,0 +1,93 @@
+"""Bound a step's rows, and keep SGLang's own graphs and warm-up within that bound.
+
+SGLang would capture every batch size at the full width. With hundreds of requests and long drafts,
+the logits of such a graph alone take gigabytes that it has not reserved.
+"""
+
+import copy
+from collections.abc import Callable
+
+from sglang.srt.model_executor.cuda_graph_config import CudaGraphConfig, Phase
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.base_cuda_graph_runner import (
+    get_cuda_graph_batch_size_alignment,
+)
+from sglang.srt.model_executor.runner.eager_runner import EagerRunner
+from sglang.srt.runtime_context import get_context, get_exec, get_schedule
+
+from echodraft.plugin.hooks import hook
+from echodraft.plugin.sglang.config.capabilities import Capabilities
+from echodraft.plugin.sglang.config.draft_length import STOCK_REQUESTS
+from echodraft.plugin.sglang.graphs.scratch import GraphScratch
+from echodraft.plugin.sglang.graphs.sizes import GraphSizes, choose_graphs, max_step_rows
+from echodraft.policy.shape import Shape
+
+
+def with_batch_sizes(batch_sizes: list[int]) -> CudaGraphConfig:
+    """The engine's graph configuration, with other sizes for decode graphs."""
+    config = copy.deepcopy(get_exec().graph.cuda_graph_config)
+    config.decode.bs = batch_sizes
+    return config
+
+
+class GraphBudget:
+    """Make it before the engine captures, while its configuration has the stock sizes.
+
+    Attributes:
+        scratch, head_scratch: The buffers that the target's graphs share, and a draft head's.
+    """
+
+    def __init__(self, model_runner: ModelRunner) -> None:
+        self._model_runner = model_runner
+        configured = get_exec().graph.cuda_graph_config.decode.bs or [1]
+        requests = model_runner.req_to_token_pool.size
+        self._batch_sizes = sorted({min(size, requests) for size in configured})
+        schedule = get_schedule()
+        chunk = schedule.chunked_prefill_size or 0
+        self.max_rows = max_step_rows(chunk if chunk > 0 else schedule.max_prefill_tokens or 0)
+        context_len = model_runner.model_config.context_len
+        self.scratch, self.head_scratch = GraphScratch(context_len), GraphScratch(context_len)
+
+    def choose(self, allowed: Capabilities) -> GraphSizes:
+        runner = self._model_runner
+        gathered = any(runner.decode_graph_gather_requirements())
+        given = runner.server_args._cuda_graph_config_locked  # type: ignore[attr-defined]
+        return choose_graphs(
+            allowed.widths,
+            self._batch_sizes,
+            self.max_rows,
+            ragged=allowed.shape >= Shape.RAGGED,
+            dense=allowed.dense,
+            default_sizes=(Phase.DECODE, "bs") not in given,
+            alignment=get_cuda_graph_batch_size_alignment(gathered_buffer_required=gathered),
+            padded=not get_exec().graph.disable_cuda_graph_padding,
+        )
+
+    def limit_the_widest(self, allowed: Capabilities) -> None:
+        """Have the engine capture only the sizes that can use the full width."""
+        if len(allowed.widths) > 1:
+            sizes = self.choose(allowed).uniform[allowed.max_width]
+            self.scratch.serve(self._model_runner.attn_backend)
+        elif get_schedule().max_running_requests is None:
+            # Only the loaded model showed that the width is fixed, so the cap is still to come.
+            sizes = sorted({min(size, STOCK_REQUESTS) for size in self._batch_sizes})
+        else:
+            return
+        get_context().override("echodraft", cuda_graph_config=with_batch_sizes(sizes))
+
+
+@hook(
+    "sglang.srt.model_executor.runner.eager_runner.EagerRunner._autotune_buffers",
+    flag="ECHODRAFT_DRAFTER",
+    retired_by="a bound on a verify step's rows",
+)
+def autotune_within_the_bound(original: Callable[..., object], eager_runner: EagerRunner) -> object:
+    """Kernels are tuned on a step of all requests at the full width, which may not fit."""
+    requests = eager_runner._eager_max_bs
+    as_plain = -(-requests // eager_runner.model_runner.decode_num_tokens_per_req())
+    largest_graph = max(get_exec().graph.cuda_graph_config.decode.bs or [requests])
+    eager_runner._eager_max_bs = min(requests, max(as_plain, largest_graph))
+    try:
+        return original(eager_runner)
+    finally:
+        eager_runner._eager_max_bs = requests

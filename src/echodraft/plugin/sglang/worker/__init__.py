@@ -1,0 +1,1 @@
+"""The speculative workers, which run each step in SGLang's scheduler."""

@@ -1,0 +1,179 @@
+"""SGLang's NGRAM worker with our drafter, and with a shape chosen for each step."""
+
+from collections.abc import Callable
+
+import torch
+from sglang.srt.managers.overlap_utils import decide_needs_cpu_seq_lens
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
+from sglang.srt.observability.req_time_stats import set_time_batch
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.speculative.ngram_worker import NGRAMWorker
+from sglang.srt.speculative.spec_utils import record_stream_for_v2_verify
+from typing_extensions import override
+
+from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.sglang.config.capabilities import capabilities
+from echodraft.plugin.sglang.config.facts import facts_of_runner
+from echodraft.plugin.sglang.config.limits import cap_fixed_width
+from echodraft.plugin.sglang.draft.corpora import ExternalCorpora
+from echodraft.plugin.sglang.graphs.budget import GraphBudget
+from echodraft.plugin.sglang.graphs.runners import StepRunners, is_ragged
+from echodraft.plugin.sglang.graphs.sizes import largest_plan
+from echodraft.plugin.sglang.worker import ragged, steps
+from echodraft.plugin.sglang.worker.base import DraftingWorker
+from echodraft.plugin.sglang.worker.profiling import DummySteps
+from echodraft.plugin.sglang.worker.relay import (
+    host_lengths,
+    last_accepted,
+    relayed_input,
+    to_relay,
+)
+from echodraft.policy.planner import Plan
+from echodraft.policy.profile import Profile
+from echodraft.policy.shape import Graph, Shape
+
+_Publish = Callable[[torch.Tensor], None] | None
+
+
+class NgramWorker(DraftingWorker, NGRAMWorker):
+    ngram_corpus: ExternalCorpora  # type: ignore[assignment]  # by its hook
+
+    @override
+    def forward_batch_generation(
+        self,
+        batch: ScheduleBatch,
+        on_publish: _Publish = None,
+        pp_proxy_tensors: PPProxyTensors | None = None,
+    ) -> GenerationBatchResult:
+        self._begin_step(batch)
+        self._host_lengths.note(batch)
+        stream = torch.get_device_module(self.device).current_stream()
+        record_stream_for_v2_verify(batch, None, stream)
+        if batch.forward_mode.is_decode():
+            return self.decode_step(batch, on_publish)
+        result = steps.prefill(self.target_worker, batch, pp_proxy_tensors, self.draft_token_num)
+        self._publish(result, on_publish)
+        self.source.commit(batch, result, None)
+        return result
+
+    def decode_step(self, batch: ScheduleBatch, on_publish: _Publish) -> GenerationBatchResult:
+        """Plan, draft, verify and commit. Only a drafter on the host makes this wait."""
+        max_draft = self._max_draft(batch)
+        plan = self._plan(batch, max_draft)
+        with self._runners.use(plan.step):
+            if plan.step.width == 1 and self.allowed.decodes:
+                result = self._decode(batch, plan)
+            else:
+                result = self._verify(batch, plan, plan.step.width or max_draft + 1)
+        self._publish(result, on_publish)
+        self._host_lengths.advance(batch, plan.step.width)
+        self.source.commit(batch, result, plan.step)
+        self.step_metrics.launched(batch, plan.step.rows, self.source.loop.gauges(len(batch.reqs)))
+        return result
+
+    def _max_draft(self, batch: ScheduleBatch) -> int:
+        """Logits that are spread to a rectangle must stay within the bound on rows too."""
+        width = 1 + self.source.loop.planner.max_draft
+        if self.server.shape >= Shape.RAGGED and ragged.needs_rectangle(batch):
+            width = min(width, max(self._budget.max_rows // len(batch.reqs), 1))
+        return width - 1
+
+    def _plan(self, batch: ScheduleBatch, max_draft: int) -> Plan:
+        set_time_batch(batch.reqs, "set_spec_draft_start_time", trace_only=True)
+        vote = self.source.vote(batch, max_draft)
+        set_time_batch(batch.reqs, "set_spec_draft_end_time", trace_only=True)
+        is_measured, self._measuring_memory = self._measuring_memory, False
+        return largest_plan(self.server, len(batch.reqs), max_draft) if is_measured else vote
+
+    def _decode(self, batch: ScheduleBatch, plan: Plan) -> GenerationBatchResult:
+        runner = self.model_runner
+        reads_lengths = runner.attn_backend.needs_cpu_seq_lens or runner.model_config.model_is_mrope
+        # Without them, an eager step would size its page tables for the whole context window.
+        if reads_lengths or plan.step.graph is Graph.NONE:
+            self._host_lengths.require(batch)
+        return steps.decode(self.target_worker, batch, last_accepted(relayed_input(batch)))
+
+    def _verify(self, batch: ScheduleBatch, plan: Plan, width: int) -> GenerationBatchResult:
+        # No backend reads a mask for packed rows, but the watermark does.
+        is_masked = not is_ragged(plan.step) or batch.sampling_info.facts.watermark
+        full_mask = is_masked and steps.reads_full_mask(self.allowed)
+        drafts, packed = self.source.draft(batch, plan, width, full_mask), None
+        if is_ragged(plan.step):
+            assert drafts.is_chain, "a tree cannot be verified in packed rows"
+            if self.server.shape is Shape.RAGGED:
+                self._host_lengths.require(batch)
+            tokens = drafts.draft_token.view(-1, width)
+            packed = ragged.pack(batch, tokens, drafts.draft_lens, plan, self.draft_token_num)
+        return steps.verify(self, batch, drafts, packed)
+
+    def _publish(self, result: GenerationBatchResult, on_publish: _Publish) -> None:
+        """Hand the step's lengths and tokens to the scheduler, for the next step."""
+        if on_publish is not None:
+            on_publish(result.new_seq_lens)
+        result.next_draft_input = to_relay(result, self.draft_token_num)
+
+    # Start-up.
+
+    @override
+    def init_attention_backends(self) -> None:
+        super().init_attention_backends()
+        self._settle_allowed()
+        self._require_ragged_mode(self.allowed.not_ragged)
+        self._budget = GraphBudget(self.model_runner)
+        self._budget.limit_the_widest(self.allowed)
+
+    @override
+    def init_cuda_graphs(self) -> None:
+        super().init_cuda_graphs()
+        self._build_runners()
+        not_ragged = None
+        if self.server.shape < Shape.RAGGED:
+            not_ragged = self.allowed.not_ragged or "its graphs could not be captured"
+        self._require_ragged_mode(not_ragged)
+        self._make_source(self.ngram_corpus)
+        self._plan_afresh()
+        if self.server.shape is Shape.FIXED:
+            cap_fixed_width(self.model_runner)
+        self._host_lengths = host_lengths(self.model_runner.req_to_token_pool)
+        if self.source.on_device:  # like a draft head, it needs no lengths on the host itself
+            with get_spec().override(speculative_algorithm="EAGLE"):
+                needed = decide_needs_cpu_seq_lens(self.spec_v2_attn_backends)
+            self._host_lengths.in_every_step = needed
+        requests = f"at most {self.model_runner.max_running_requests} running requests"
+        self._announce(f"{self.source.config.shape}s", not_ragged, requests)
+
+    def _settle_allowed(self) -> None:
+        facts = facts_of_runner(self.model_runner, self._flags)
+        self.allowed, self._ragged_mode = capabilities(facts), facts.ragged_mode
+
+    def _require_ragged_mode(self, not_ragged: str | None) -> None:
+        """Stock NGRAM ignores SGLANG_RAGGED_VERIFY_MODE. Here `static` and `compact` are obeyed."""
+        if self._ragged_mode == "cap-accept":
+            cause = "it computes rows that it may not accept, and echodraft leaves those out"
+        elif self._ragged_mode == "compact" and not_ragged:
+            cause = not_ragged
+        else:
+            return
+        raise StartupError(
+            f"echodraft cannot follow SGLANG_RAGGED_VERIFY_MODE={self._ragged_mode}: {cause}. "
+            "Unset the variable, and each request gets its own length wherever that is possible."
+        )
+
+    @override
+    def _make_runners(self) -> StepRunners:
+        self._settle_allowed()
+        return StepRunners(self.model_runner, self.allowed, self._budget)
+
+    @override
+    def _profile(self) -> Profile:
+        return DummySteps(self.model_runner, self._runners, self.allowed).profile(self.server)
+
+    @override
+    def _init_preallocated_tensors(self) -> None:
+        """Only the stock drafter needs these buffers."""
+
+    @override
+    def insert_prompt_tails(self, batch: ScheduleBatch) -> None:
+        """Our drafter reads a prompt when its request joins."""

@@ -1,0 +1,138 @@
+"""Time dummy steps at start-up, through the backends and graphs that real ones take."""
+
+import time
+from array import array
+from dataclasses import replace
+
+import numpy as np
+import torch
+from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
+from sglang.srt.layers.dp_attention import require_mlp_sync
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_mode import CaptureHiddenMode, ForwardMode
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_forward
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.speculative.eagle_info import EagleDraftInput
+from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
+from typing_extensions import override
+
+from echodraft.plugin.sglang.config.capabilities import Capabilities
+from echodraft.plugin.sglang.graphs.runners import StepRunners, is_ragged
+from echodraft.plugin.sglang.graphs.sizes import even_plan
+from echodraft.plugin.sglang.ranks import model_ranks
+from echodraft.plugin.sglang.worker import ragged, steps
+from echodraft.plugin.sglang.worker.joint_chains import chain_input
+from echodraft.plugin.sglang.worker.verify_input import chains_for
+from echodraft.policy.candidates import Candidate
+from echodraft.policy.profile import Profile, take_profile
+from echodraft.policy.shape import Server
+
+_CONTEXT = 8  # tokens. What real contexts add, the planner learns in service
+
+
+class DummySteps:
+    """Every request is the one that pads graphs, so no KV or state of a real one is touched."""
+
+    def __init__(
+        self, model_runner: ModelRunner, runners: StepRunners, allowed: Capabilities
+    ) -> None:
+        self._model_runner = model_runner
+        self._runners = runners
+        self._allowed = allowed
+        self._request = Req("echodraft-profile", "", array("q"), SamplingParams())
+        self._device = torch.get_device_module(model_runner.device)
+        # Different tokens reach different experts. All ranks draw the same.
+        self._random = np.random.default_rng(0)
+
+    def profile(self, server: Server) -> Profile:
+        """Batches past the bound on rows are not timed: their logits might stop the start."""
+        largest = min(server.max_batch_size, server.max_rows or server.max_batch_size)
+        return take_profile(replace(server, max_batch_size=largest), self._time)
+
+    @torch.no_grad()
+    def _time(self, candidate: Candidate) -> float:
+        """The first rank's seconds for the step's forward pass."""
+        runner = self._model_runner
+        with (
+            self._runners.use(candidate.step),
+            get_global_expert_distribution_recorder().disable_this_region(),
+        ):
+            inputs = self._inputs(candidate)
+            self._device.synchronize()
+            began = time.perf_counter()
+            # `forward` would count the step, and store its routed experts.
+            with get_forward().scoped(forward_batch=inputs):
+                runner._forward_raw(inputs, None)
+            self._device.synchronize()
+            seconds = time.perf_counter() - began
+        return model_ranks().of_first(seconds)
+
+    def _inputs(self, candidate: Candidate) -> ForwardBatch:
+        step, plan, runner = candidate.step, even_plan(candidate), self._model_runner
+        size, widest = step.batch_size, self._allowed.max_width
+        lengths = torch.as_tensor(plan.lengths, device=runner.device)
+        batch, packed = self._batch(size), None
+        if step.width == 1 and self._allowed.decodes:
+            steps.prepare_decode(batch, self._tokens(size))
+        elif step.width is None or is_ragged(step):
+            packed = ragged.pack(batch, self._tokens(size, widest), lengths, plan, widest)
+            steps.prepare_ragged(batch, packed, runner.attn_backend, widest)
+        else:
+            tokens, with_context = (
+                self._tokens(size, step.width),
+                steps.reads_full_mask(self._allowed),
+            )
+            steps.prepare_verify(batch, chains_for(batch, tokens, lengths, with_context))
+        return steps.forward_batch(batch, runner, packed)
+
+    def _tokens(self, *shape: int) -> torch.Tensor:
+        tokens = self._random.integers(self._model_runner.model_config.vocab_size // 2, size=shape)
+        return torch.from_numpy(tokens).to(self._model_runner.device)
+
+    def _batch(self, size: int) -> ScheduleBatch:
+        runner = self._model_runner
+        seq_lens = torch.full((size,), _CONTEXT)
+        batch = ScheduleBatch(
+            reqs=[self._request] * size,
+            req_to_token_pool=runner.req_to_token_pool,
+            model_config=runner.model_config,
+            device=runner.device,
+            forward_mode=ForwardMode.DECODE,
+            spec_algorithm=self._runners.algorithm,
+            req_pool_indices=torch.zeros(size, dtype=torch.int64, device=runner.device),
+            seq_lens=seq_lens.to(runner.device),
+            seq_lens_cpu=seq_lens,
+            multimodal_inputs=[None] * size,
+        )
+        if require_mlp_sync():  # what the scheduler would have gathered from the ranks
+            batch.global_num_tokens = batch.global_num_tokens_for_logprob = [size]
+            batch.can_run_decode_cuda_graph = True
+        return batch
+
+
+class DummyJointSteps(DummySteps):
+    """The target's pass under a draft head. What the head adds, the planner learns in service."""
+
+    def __init__(self, worker: EAGLEWorkerV2, runners: StepRunners, allowed: Capabilities) -> None:
+        super().__init__(worker.target_worker.model_runner, runners, allowed)
+        self._worker = worker
+
+    @override
+    def _inputs(self, candidate: Candidate) -> ForwardBatch:
+        size, width = candidate.step.batch_size, candidate.step.width
+        assert width is not None
+        batch = self._batch(size)
+        batch.seq_lens_sum = size * _CONTEXT
+        batch.spec_info = EagleDraftInput(bonus_tokens=self._tokens(size).int())
+        drafts = chain_input(self._worker, batch, self._tokens(size, width - 1))
+        drafts.seq_lens_cpu, drafts.seq_lens_sum = batch.seq_lens_cpu, batch.seq_lens_sum
+        steps.prepare_verify(batch, drafts)
+        return ForwardBatch.init_new(
+            batch,
+            self._model_runner,
+            capture_hidden_mode=CaptureHiddenMode.FULL,
+            return_hidden_states_before_norm=False,
+        )
