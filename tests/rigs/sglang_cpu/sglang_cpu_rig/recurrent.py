@@ -5,7 +5,9 @@ Their launchers refuse a destination that is not on an accelerator.
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from sglang_cpu_rig import fast_interpreter  # noqa: F401 (these kernels run in every step)
 
 
 class OnAccelerator(torch.Tensor):
@@ -25,8 +27,8 @@ def _with_boolean_mask(access, index):
     """The interpreter leaves `tensor & True` as integers, and then refuses those as a mask."""
 
     def cast(builder, *args):
-        args[index].data = args[index].data.astype(bool)
-        return access(builder, *args)
+        mask = TensorHandle(args[index].data.astype(bool), args[index].dtype)
+        return access(builder, *args[:index], mask, *args[index + 1 :])
 
     return cast
 

@@ -5,7 +5,6 @@ other for the device's. A call asks for the host by naming no device, or by spel
 """
 
 import functools
-import inspect
 import linecache
 import sys
 from contextlib import contextmanager
@@ -14,7 +13,6 @@ from types import SimpleNamespace
 import torch
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from sglang_cpu_rig.recorder import record
 
@@ -44,24 +42,38 @@ def _place(tensor):
 
 
 def _tensors(values):
-    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, (tuple, list, dict)):
+        parts = values.values() if isinstance(values, dict) else values
+        return [tensor for part in parts for tensor in _tensors(part)]
+    return []
+
+
+@functools.cache
+def _is_among(path, parts):
+    return any(part in path for part in parts)
 
 
 def _caller():
     frame = sys._getframe()
-    while any(part in frame.f_code.co_filename for part in _PLUMBING):
+    while _is_among(frame.f_code.co_filename, _PLUMBING):
         frame = frame.f_back
     return frame
 
 
 def _is_kernel(frame):
-    return any(part in frame.f_code.co_filename for part in _KERNELS)
+    return _is_among(frame.f_code.co_filename, _KERNELS)
 
 
 def _spells_cpu(frame):
-    lines, path = inspect.getframeinfo(frame, 0).positions, frame.f_code.co_filename
-    numbers = range(lines.lineno, lines.end_lineno + 1)
-    return any('"cpu"' in linecache.getline(path, number) for number in numbers)
+    return _instruction_spells_cpu(frame.f_code, frame.f_lasti)
+
+
+@functools.cache
+def _instruction_spells_cpu(code, offset):
+    first, last, *_ = [*code.co_positions()][offset // 2]
+    return any('"cpu"' in linecache.getline(code.co_filename, n) for n in range(first, last + 1))
 
 
 def _note(what):
