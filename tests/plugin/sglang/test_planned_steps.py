@@ -3,6 +3,7 @@
 The rig's clock prices a step by its rows, as a GPU would, so the plans are the same in every run.
 """
 
+import functools
 import random
 from types import SimpleNamespace
 
@@ -56,7 +57,12 @@ def speculate(model, prompts, tokens):
         return logits(processor, input_ids, hidden, head, batch, *args, **kwargs)
 
     worker.source.commit, LogitsProcessor.forward = note_step, note_rows
-    requests = [engine.request(prompt, tokens) for prompt in prompts]
+    # The mark of a request's choices names its throw-away scope. Without one the scope is random,
+    # and so are the collisions among the drafter's hashes, which move the count of steps.
+    requests = [
+        engine.request(prompt, tokens, {"custom_params": {"echodraft_choices": str(number)}})
+        for number, prompt in enumerate(prompts)
+    ]
     output = engine.serve(requests)
     assert not any(request.unreported_step for request in requests)
     return SimpleNamespace(
@@ -74,8 +80,13 @@ def speculate(model, prompts, tokens):
 def run(model, prompts, tokens, a_row, *features, **env):
     env["RIG_STEP_SECONDS"] = f"{A_STEP},{a_row}"
     result = forked(speculate, model, prompts, tokens, features=(*FEATURES, *features), env=env)
-    assert result.output == forked(decode_plainly, model, prompts, tokens, features=["attention"])
+    assert result.output == plain_output(model, tuple(map(tuple, prompts)), tokens)
     return result
+
+
+@functools.cache
+def plain_output(model, prompts, tokens):
+    return forked(decode_plainly, model, prompts, tokens, features=["attention"])
 
 
 @pytest.fixture(scope="module")
