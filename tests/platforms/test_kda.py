@@ -1,13 +1,10 @@
 """The KDA flags, through the plugin's entry point and the real backend's `forward_extend`."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from echodraft.platforms.ascend.kda import verify_with_parallel_gates
-from tests.rigs.server import engine_environment
+from tests.rigs.sglang_scheduler import ForkedCommand
 
 GATES, TILE = (f"SGLANG_NPU_KDA_VERIFY_{name}" for name in ("PARALLEL_GATES", "VALUE_BLOCK_SIZE"))
 SETTINGS = {
@@ -23,11 +20,11 @@ VERIFY_STEPS = ["verify", "bounded verify", "ragged verify"]
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     results, path = {}, tmp_path_factory.mktemp("kda") / "results.pt"
+    log = path.with_name("log")
     for name, flags in SETTINGS.items():
-        environment = engine_environment({GATES: "", TILE: "", **flags})
-        subprocess.check_call(
-            [sys.executable, "-m", "tests.rigs.kda_backend", path], env=environment
-        )
+        run = ForkedCommand("tests.rigs.kda_backend", [path], {GATES: "", TILE: "", **flags}, log)
+        run.wait()
+        assert run.poll() == 0, log.read_text()
         results[name] = torch.load(path)
     return results
 

@@ -118,7 +118,7 @@ def test_other_layouts_schedules_and_drafters(plain, encode, env, arguments):
     ],
 )
 def test_a_refusal_stops_the_server(env, arguments, message):
-    with pytest.raises(StartupError, match=message), ngram(*arguments, env=env):
+    with pytest.raises(StartupError, match=message), ngram(*arguments, env=env, warm=True):
         pass
 
 

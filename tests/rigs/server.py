@@ -77,14 +77,7 @@ class Server:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             self._log = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".log"))
-            self.process = subprocess.Popen(
-                self._command,
-                env=self._env,
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            self.process = self._start()
             stack.callback(self._stop)
             self._wait_until_ready()
             self._cleanup = stack.pop_all()
@@ -114,6 +107,16 @@ class Server:
         except OSError as error:
             raise RuntimeError(f"no answer from the server:\n{self.log[-6000:]}") from error
         return json.loads(text) if is_json else text
+
+    def _start(self):
+        return subprocess.Popen(
+            self._command,
+            env=self._env,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
 
     def _wait_until_ready(self):
         deadline = time.monotonic() + START_SECONDS

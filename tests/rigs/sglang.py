@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.rigs.server import Server, model_path
+from tests.rigs.sglang_scheduler import ForkedCommand
 
 COMMAND = (sys.executable, "-m", "sglang.launch_server")
 NGRAM = ("--speculative-algorithm", "NGRAM")
@@ -57,13 +58,22 @@ class SGLangServer(Server):
 class _OnRig(SGLangServer):
     """`features` are modules of `sglang_cpu_rig`. Later arguments replace the defaults.
 
-    With `spawn`, each process starts afresh and loads the plugin itself, as in production.
+    With `spawn`, each process starts afresh and loads the plugin itself, as in production. With
+    `warm`, even the launcher is a fork, of a process that has imported SGLang for this test run's
+    device. That is the quickest, but a variable that SGLang reads on import then has no effect.
     """
 
-    def __init__(self, *arguments, env=None, features=(), spawn=False, **options):
+    def __init__(self, *arguments, env=None, features=(), spawn=False, warm=False, **options):
+        assert not (spawn and warm)
+        self._warm = warm
         features = features if spawn else (*features, "fork")
         command, rig = self.launch(*arguments, features=features, **options)
         super().__init__(*command[len(COMMAND) :], env=rig | (env or {}))
+
+    def _start(self):
+        if not self._warm:
+            return super()._start()
+        return ForkedCommand(COMMAND[-1], self._command[len(COMMAND) :], self._env, self._log.name)
 
     @classmethod
     def launch(cls, *arguments, features=(), model=None, graphs=False):

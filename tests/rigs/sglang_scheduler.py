@@ -4,10 +4,10 @@ A fork starts in a second or two, so each backend and each model can have a sche
 """
 
 import functools
-import gc
 import logging
 import multiprocessing.forkserver
 import os
+import runpy
 import sys
 import traceback
 from array import array
@@ -38,11 +38,9 @@ _DEFAULTS = {
 
 @functools.cache
 def _fork_server():
-    """A process that has imported SGLang and done nothing else, whatever this one has done."""
+    """A process that has imported SGLang and loaded no plugin, whatever this one has done."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["sglang.srt.managers.scheduler", "sglang.srt.models.registry", "numba", "pytest"]
-    )
+    context.set_forkserver_preload(["tests.rigs.sglang_parent"])
     root = str(Path(__file__).parents[2])
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
     variables = engine_environment(
@@ -57,7 +55,8 @@ def _child(sender, env, path, call):
     from sglang.srt.plugins import load_plugins
 
     try:
-        gc.freeze()  # or each capture spends a second in the collector
+        import tests.rigs.sglang_parent  # noqa: F401 (the fork server hides a failure to import it)
+
         os.environ.update(env)
         sys.path[:0] = path
         load_plugins()
@@ -85,6 +84,30 @@ def forked(function, *args, env=(), features=(), path=(), **kwargs):
         process.join()
     assert error is None, error
     return result
+
+
+def _run_module(module, arguments, env, log):
+    os.setsid()
+    with open(log, "ab") as file:
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(file.fileno(), stream.fileno())
+    os.environ.update(env)
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+    sys.argv[1:] = arguments
+    sys.modules.pop(module, None)
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+class ForkedCommand:
+    """Like a `Popen` of `python -m module` in a new session, less the time to import SGLang.
+
+    Of `env`, a variable that SGLang reads as it is imported has no effect.
+    """
+
+    def __init__(self, module, arguments, env, log):
+        process = _fork_server().Process(target=_run_module, args=(module, arguments, env, log))
+        process.start()
+        self.pid, self.wait, self.poll = process.pid, process.join, lambda: process.exitcode
 
 
 class Engine:

@@ -1,6 +1,7 @@
 """The two servers that the suite shares, and this process's own view of SGLang."""
 
 import functools
+import gc
 import json
 import os
 
@@ -16,11 +17,13 @@ os.environ.update(LOOPBACK | CPU_ENV)
 
 from tests.plugin.sglang.prompts import CONTEXT_LENGTH, SHARED, STARTUP_DOCUMENT, STEADY
 
+gc.set_threshold(100_000)  # importing SGLang makes many objects and little garbage
+
 
 @pytest.fixture(scope="session")
 def plain():
     """No speculation, with the plugin installed."""
-    with SGLang(*SHARED, "--context-length", CONTEXT_LENGTH) as server:
+    with SGLang(*SHARED, "--context-length", CONTEXT_LENGTH, warm=True) as server:
         yield server
 
 

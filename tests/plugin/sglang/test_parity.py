@@ -91,7 +91,7 @@ def plain_server(tmp_path_factory):
         def start(kind, arguments, features):
             model = save_tiny_model(tmp_path_factory.mktemp(kind), kind)
             arguments = *COMMON, *arguments, "--max-running-requests", 16
-            plain = SGLang(*arguments, features=features, model=model, env=ENV)
+            plain = SGLang(*arguments, features=features, model=model, env=ENV, warm=True)
             return model, servers.enter_context(plain)
 
         yield start
@@ -159,7 +159,7 @@ def pair(request, plain_server, tmp_path_factory):
         "ECHODRAFT_JOINT": str(int(bool(setting.head))),
         "ECHODRAFT_LIVE_FLAGS": str(live_flags),
     }
-    with SGLang(*arguments, features=features, model=model, env=env) as ours:
+    with SGLang(*arguments, features=features, model=model, env=env, warm=True) as ours:
         yield Pair(plain, ours, setting, live_flags)
 
 
@@ -370,3 +370,16 @@ def test_a_prediction_is_drafted_from_and_picked_up_after_an_edit(pair):
     answer = pair.ours.generate(NOVEL, 100, noise | {"custom_params": {KEY: edited}})
     assert answer["output_ids"] == text
     assert answer["meta_info"]["spec_verify_ct"] < 40
+
+
+@pytest.mark.parametrize(
+    "pair", [on_device("attention", features=ON_DEVICE)], ids=["default width"], indirect=True
+)
+def test_parity_with_the_triton_kernels(pair):
+    """The drafter that a GPU gets by default, with no stand-in for its kernels."""
+    with pair.ours.recording() as steps, pair.ours.recording("replay") as replays:
+        test_parity(pair, strength=2)
+        pair.ours.flush()
+    assert "the Triton drafter" in pair.ours.log
+    assert len(replays) == len(steps)
+    assert max(length for step in steps for length in step["lengths"]) > 8

@@ -26,11 +26,11 @@ def test_a_bad_flag():
 
 
 def test_an_unsupported_release(future_release):
-    assert "but this is sglang 9.0.0" in log_of_failure(*NGRAM, env=future_release)
+    assert "but this is sglang 9.0.0" in log_of_failure(*NGRAM, env=future_release, warm=True)
 
 
 def test_a_hook_that_did_not_take():
-    log = log_of_failure(*NGRAM, env={"ECHODRAFT_MEMORY": "1"}, features=("lost_hook",))
+    log = log_of_failure(*NGRAM, env={"ECHODRAFT_MEMORY": "1"}, features=("lost_hook",), warm=True)
     assert "cannot hook sglang.srt.speculative.spec_info.SpeculativeAlgorithm.create_worker" in log
     assert "Set ECHODRAFT=0" in log
     assert "Did you mean ECHODRAFT_MEMORY_MB?" in log
@@ -51,6 +51,6 @@ def test_an_unsupported_release_serves_without_ngram(future_release):
 
 def test_a_memory_file_that_cannot_be_used(tmp_path):
     (tmp_path / "Memory").write_bytes(b"half a file")
-    log = log_of_failure(*NGRAM, env={"ECHODRAFT_MEMORY_FILE": str(tmp_path / "Memory")})
+    log = log_of_failure(*NGRAM, env={"ECHODRAFT_MEMORY_FILE": str(tmp_path / "Memory")}, warm=True)
     assert "Memory is truncated, corrupt or not a memory file" in log
     assert "Load weight" not in log
