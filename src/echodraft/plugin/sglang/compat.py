@@ -4,4 +4,67 @@
 new one. A name is here if it is private, or if we rely on what a public function's body does.
 """
 
-NAMES: dict[str, tuple[str, ...]] = {}
+NAMES: dict[str, tuple[str, ...]] = {
+    # Start-up.
+    "sglang.srt.plugins.hook_registry.HookRegistry": ("_hooks", "_patched", "apply_hooks"),
+    "sglang.srt.runtime_context._ConfigBag": ("_set",),
+    "sglang.srt.arg_groups.speculative_hook": ("handle_speculative_decoding",),
+    "sglang.srt.server_args.ServerArgs": ("_cuda_graph_config_locked",),
+    "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator": ("_req_pool_pre_alloc_size",),
+    # Backends and graphs.
+    "sglang.srt.model_executor.model_runner.ModelRunner": (
+        "_decode_cuda_graph_runner_cls",
+        "_forward_raw",
+        "_get_attention_backend",
+        "max_decode_logits_rows",
+    ),
+    "sglang.srt.model_executor.runner.eager_runner.EagerRunner": ("_eager_max_bs",),
+    "sglang.srt.model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner": (
+        "_metadata_glue",
+    ),
+    "sglang.srt.model_executor.runner_backend.full_cuda_graph_backend.FullCudaGraphBackend": (
+        "_pool",
+    ),
+    "sglang.srt.hardware_backend.npu.graph_runner.npu_cudagraph_backend.NPUCudaGraphBackend": (
+        "_pool",
+    ),
+    "sglang.srt.layers.attention.aiter_backend.AiterAttnBackend": ("_use_unified_verify",),
+    "sglang.srt.layers.attention.linear.kda_backend.KDAAttnBackend": (
+        "_fused_chain_verify_fn",
+        "_hip_chain_verify_fn",
+    ),
+    # A step.
+    "sglang.srt.managers.tp_worker.TpModelWorker": ("forward_batch_generation",),
+    "sglang.srt.managers.overlap_utils": ("decide_needs_cpu_seq_lens",),
+    "sglang.srt.managers.req.Req": ("_user_cache_salt",),
+    "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo": ("set_launch_state",),
+    "sglang.srt.speculative.base_spec_worker.BaseSpecWorker": (
+        "_additional_graph_memory_usage",
+        "_additional_graph_time_usage",
+        "_wait_for_fused_hicache_load",
+    ),
+    "sglang.srt.speculative.ngram_worker": ("USE_FULL_MASK",),
+    "sglang.srt.speculative.ngram_worker.NGRAMWorker": ("_speculative_runtime_hooks",),
+    "sglang.srt.speculative.eagle_worker_v2.EAGLEWorkerV2": ("_build_trivial_verify_input",),
+    "sglang.srt.speculative.eagle_worker_v2.EagleDraftWorker": (
+        "_build_verify_draft_probs",
+        "draft",
+    ),
+    "sglang.srt.speculative.eagle_utils": ("_verify_uses_greedy", "_is_cpu", "_is_hip", "_is_xpu"),
+    "sglang.srt.speculative.external_corpus_manager.ExternalCorpusManager": (
+        "_pending_load",
+        "_load_result",
+    ),
+    # Metrics and the front end.
+    "sglang.srt.managers.scheduler_components.batch_result_processor": ("_record_spec_verify",),
+    "sglang.srt.observability.metrics_collector.SchedulerMetricsCollector": (
+        "_counter_cls",
+        "_gauge_cls",
+    ),
+    "sglang.srt.entrypoints.http_server": ("_global_state", "_create_error_response"),
+    "sglang.srt.entrypoints.openai.serving_chat.OpenAIServingChat": ("_tool_call_parsing_active",),
+    "sglang.srt.managers.tokenizer_manager": ("_INCREMENTAL_STREAMING_META_INFO_KEYS",),
+    "sglang.srt.managers.detokenizer_manager.DetokenizerManager": (
+        "_decode_batch_token_id_output",
+    ),
+}
