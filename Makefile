@@ -34,14 +34,14 @@ TESTED_SGLANG := sglang==1.0.1
 TESTED_VLLM := vllm==0.36.0
 SELECT := -m "not slow"
 # Longest first, so that the jobs end together.
-SUITES := test-sglang test-vllm test-kernels test-ascend check-kernels test-fast types-sglang types-vllm test-series
+SUITES := test-sglang test-vllm test-kernels test-ascend check-kernels test-fast types-sglang types-vllm test-series contract
 
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo doctor test test-all test-fast test-sglang test-ascend benchmark docs lint format lock clean
 .PHONY: test-kernels test-vllm test-tritons test-gpu test-series check-kernels check-patches check-install
-.PHONY: types-sglang types-vllm
+.PHONY: contract types-sglang types-vllm
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -126,6 +126,9 @@ types-sglang: $(VENVS)/dev/.ready $(VENVS)/sglang/.ready  ## mypy on the SGLang 
 
 types-vllm: $(VENVS)/dev/.ready $(VENVS)/vllm/.ready  ## mypy on the vLLM adapter, with vLLM's own types
 	$(call types,vllm,plugin/vllm)
+
+contract: $(VENVS)/dev/.ready  ## What we assume of the engines; RELEASE=vllm==X or newest lists changes
+	$(DEV)/python -m contract $(RELEASE) $(SAVING)
 
 format: $(VENVS)/dev/.ready  ## Format the code and apply ruff's fixes
 	$(DEV)/ruff check --fix-only

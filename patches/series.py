@@ -7,14 +7,18 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 FOLDER = Path(__file__).resolve().parent
 UV = FOLDER.parent / ".venvs/uv/bin/uv"
 RELEASES = FOLDER.parent / ".venvs/releases"
 # Where each upstream repository keeps its Python package.
 PACKAGE_PATHS = {"sglang": "python/sglang", "vllm": "vllm"}
+_HAS_SOURCE_DISTRIBUTION = {"vllm"}
+_UNEARTH = "unearth==0.19.0"
 
 # A user's own git settings must not change what is written.
 _GIT_ENV = {
@@ -31,7 +35,7 @@ class CommandError(RuntimeError):
     """A tool failed. The message has its output."""
 
 
-def run(*command, **options):
+def run(*command: object, **options: Any) -> str:
     """The command's standard output."""
     words = [str(word) for word in command]
     result = subprocess.run(words, capture_output=True, text=True, check=False, **options)
@@ -45,29 +49,56 @@ def git(repository, *arguments):
     return run("git", "-C", repository, *arguments, env=inherited | _GIT_ENV)
 
 
-def fetch_release(engine, version):
+def fetch_release(engine: str, version: str) -> Path:
     """The release's files at the upstream repository's paths. They are cached: do not edit them."""
-    release = RELEASES / f"{engine}-{version}"
-    if release.exists():
-        return release
+    unpack = _unpack_source if engine in _HAS_SOURCE_DISTRIBUTION else _unpack_wheel
+    return _cached(f"{engine}-{version}", unpack, engine, version)
+
+
+def fetch_package(engine: str, version: str) -> Path:
+    """The Python package as the release's wheel has it, without its compiled libraries."""
+    suffix = "-wheel" if engine in _HAS_SOURCE_DISTRIBUTION else ""
+    tree = _cached(f"{engine}-{version}{suffix}", _unpack_wheel, engine, version)
+    return tree / PACKAGE_PATHS[engine]
+
+
+def newest_version(engine: str) -> str:
+    """The newest release on the package index, also if it has dropped our version of Python."""
+    finder = "unearth.PackageFinder(ignore_compatibility=True)"
+    script = f"import unearth; print({finder}.find_best_match({engine!r}).best.version)"
+    return _uv("tool", "run", "--from", _UNEARTH, "python", "-c", script).strip()
+
+
+def _cached(name: str, unpack: Callable[[str, str, Path], None], engine: str, version: str) -> Path:
+    release = RELEASES / name
+    if not release.exists():
+        RELEASES.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=RELEASES) as scratch:
+            unpack(engine, version, tree := Path(scratch, name))
+            if not release.exists():  # another check may have fetched it meanwhile
+                tree.rename(release)
+    return release
+
+
+def _unpack_wheel(engine: str, version: str, tree: Path) -> None:
+    wheel = tree.with_name("wheel")
+    options = "--python", sys.executable, "--no-deps", "--only-binary=:all:", "--target", wheel
+    _uv("pip", "install", *options, f"{engine}=={version}")
+    libraries = shutil.ignore_patterns("*.so", "*.so.*")
+    shutil.copytree(wheel / engine, tree / PACKAGE_PATHS[engine], ignore=libraries)
+
+
+def _unpack_source(engine: str, version: str, tree: Path) -> None:
+    # pip and uv would build the source distribution just to download it.
+    _uv("tool", "run", _UNEARTH, "--no-binary", "-d", tree.parent, f"{engine}=={version}")
+    with tarfile.open(f"{tree}.tar.gz") as archive:
+        archive.extractall(tree.parent, filter="data")
+
+
+def _uv(*arguments: object) -> str:
     if not UV.exists():
         raise CommandError(f"{UV} is missing: run `make {UV.relative_to(FOLDER.parent)}`")
-    RELEASES.mkdir(exist_ok=True)
-    requirement = f"{engine}=={version}"
-    with tempfile.TemporaryDirectory(dir=RELEASES) as scratch:
-        tree = Path(scratch, release.name)
-        if engine == "sglang":  # it publishes no source distribution
-            wheel = Path(scratch, "wheel")
-            install = "pip", "install", "--python", sys.executable, "--no-deps", "--link-mode=copy"
-            run(UV, *install, "--target", wheel, requirement)
-            shutil.move(wheel / engine, tree / PACKAGE_PATHS[engine])
-        else:  # pip and uv would build the source distribution just to download it
-            run(UV, "tool", "run", "unearth==0.19.0", "--no-binary", "-d", scratch, requirement)
-            with tarfile.open(f"{tree}.tar.gz") as archive:
-                archive.extractall(scratch, filter="data")
-        if not release.exists():  # another check may have fetched it meanwhile
-            tree.rename(release)
-    return release
+    return run(UV, *arguments)
 
 
 @dataclass(frozen=True)

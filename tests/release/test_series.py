@@ -1,5 +1,6 @@
 """The pull requests still apply to their releases, and are fit to submit. No engine runs here."""
 
+import ast
 import email.policy
 import re
 import shutil
@@ -8,7 +9,7 @@ import sys
 
 import pytest
 
-from echodraft.plugin import patches
+from echodraft.plugin.hooks import Patch
 from echodraft.plugin.releases import SUPPORTED
 from patches import regenerate
 from patches.series import (
@@ -81,10 +82,17 @@ def test_each_description_follows_the_template_and_is_listed(series):
         assert f"(../patches/{series.engine}/{each.name})" in manual
 
 
+def declared_patches():
+    """They are read from the source, since the modules that have them import an engine."""
+    for path in (FOLDER.parent / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(text)) if "Patch(" in (text := path.read_text()) else ():
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "Patch":
+                yield eval(ast.unparse(node), {"Patch": Patch})
+
+
 def test_each_of_the_plugins_markers_tells_its_own_pull_request(series, tmp_path):
     checkout, package = Checkout(series, tmp_path), PACKAGE_PATHS[series.engine]
-    known = [patch for patch in vars(patches).values() if isinstance(patch, patches.Patch)]
-    ours = [patch for patch in known if patch.name.startswith(f"{series.engine}/")]
+    ours = [patch for patch in declared_patches() if patch.name.startswith(f"{series.engine}/")]
     assert ours
     for patch in ours:
         module, _, name = patch.marker.partition(":")
