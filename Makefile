@@ -34,7 +34,8 @@ TESTED_SGLANG := sglang==1.0.1
 TESTED_VLLM := vllm==0.36.0
 SELECT := -m "not slow"
 # Longest first, so that the jobs end together.
-SUITES := test-sglang test-vllm test-kernels test-ascend check-kernels test-fast types-sglang types-vllm test-series contract
+SUITES := test-sglang test-vllm test-kernels test-fast test-ascend check-kernels
+SUITES += contract types-sglang types-vllm test-series
 
 # Without cached bytecode an engine takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -53,8 +54,9 @@ demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and
 doctor: $(DEMO_ENV)/.ready  ## Check every hook against ENGINE, with no model
 	$(DEMO_ENV)/bin/python -m tests.rigs.doctor $(ENGINE)
 
-# The environments come first and one by one, since each install writes the package's metadata.
-test: lint $(ENGINE_ENVS) $(VENVS)/ascend/.ready $(VENVS)/triton-3.6.0  ## Lint, unit tests and the real engines
+# The environments come first, or make would start the short suites while the long ones wait.
+test:  ## Lint, types, the contract, unit tests and the real engines
+	$(MAKE) --no-print-directory -s -j $(ENGINE_ENVS) $(VENVS)/ascend/.ready $(VENVS)/triton-3.6.0
 	$(MAKE) --no-print-directory --output-sync -j$(JOBS) $(SUITES) SELECT='$(SELECT)'
 
 test-all: SELECT :=
@@ -74,7 +76,7 @@ test-kernels: $(VENVS)/vllm/.ready $(VENVS)/triton-3.6.0  ## The Triton kernels:
 	$(VLLM)/pytest $(KERNEL_TESTS) $(SELECT)
 
 check-kernels: $(VENVS)/ascend/.ready $(VENVS)/sglang/.ready  ## Compile for Ascend and NVIDIA; print UB use
-	$(VENVS)/ascend/bin/pytest $(GATE_TESTS)/ascend
+	$(VENVS)/ascend/bin/pytest $(GATE_TESTS)/ascend $(SELECT)
 	$(SGLANG)/pytest $(GATE_TESTS)/test_nvidia.py $(SELECT)
 
 test-series: $(VENVS)/dev/.ready  ## The upstream patches still apply
@@ -148,9 +150,11 @@ $(UV):
 	$(VENVS)/uv/bin/pip install -q uv==0.13.15
 
 # $(call install,REQUIREMENTS...) makes the target's environment, with echodraft editable in it.
+# That last step writes the package's metadata into src/, so environments take turns at it.
 define install
 	$(UV) venv -q --clear --python $(PYTHON) $(@D)
-	$(UV) pip install -q --python $(@D) --no-deps -e . $(1)
+	$(UV) pip install -q --python $(@D) --no-deps $(1)
+	flock $(VENVS) $(UV) pip install -q --python $(@D) --no-deps -e .
 	touch $@
 endef
 

@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 150
+    timeout-minutes: 60
     env:
       # A suite may need 12 GB of memory, so a hosted runner has room for one at a time.
       JOBS: 1

@@ -8,13 +8,14 @@ import triton
 
 from echodraft.kernels.kda_verify import kda_target_verify
 from echodraft.kernels.kda_verify.kernel import kda_verify_kernel
-from tests.rigs import kda
+from tests.rigs import kda, kda_sample
 from tests.rigs.triton_compile import TARGETS, resources
 
-SLOW_EDGES = [pytest.param(case, marks=pytest.mark.slow) for case in kda.EDGES]
+# The shift gives each GPU other tiles and widths for each mode.
+SHIFTS = {"sm_80": 0, "sm_90": 2, "sm_100": 4}
 
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90", "sm_100"])
+@pytest.fixture(scope="module")
 def spilled(request):
     """Gives the bytes that a case's binary spills on one GPU."""
     driver = mock.Mock()
@@ -36,6 +37,14 @@ def spilled(request):
         yield spilled_by
 
 
-@pytest.mark.parametrize("case", kda.GRID + SLOW_EDGES, ids=str)
+@pytest.mark.parametrize(
+    ("spilled", "case"),
+    [
+        pytest.param(gpu, *each.values, marks=each.marks, id=f"{gpu}-{each.id}")
+        for gpu, shift in SHIFTS.items()
+        for each in kda_sample.all_cases(kda_sample.each_mode(shift))
+    ],
+    indirect=["spilled"],
+)
 def test_nothing_spills(spilled, case):
     assert spilled(case) == 0

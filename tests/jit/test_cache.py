@@ -91,7 +91,7 @@ def test_a_disk_with_room(install, room):
 
 def test_an_edit_to_a_helper_in_another_file_takes_effect(install):
     assert install.run() == (["2", "16", "0"], 0)
-    ring = install.package / "replay/stock/ring.py"
+    ring = install.package / "tools/replay/stock/ring.py"
     ring.write_text(ring.read_text().replace("    return length\n", "    return 0 * length\n"))
     assert install.run() == (["2", "0", "0"], 0)
 

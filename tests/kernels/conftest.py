@@ -1,5 +1,6 @@
 """The kernels run in Triton's interpreter, unless TRITON_INTERPRET=0 asks for the GPU."""
 
+import gc
 import os
 
 import pytest
@@ -11,6 +12,9 @@ from vllm_cpu_rig import interpreter
 from tests.rigs.races import refusing_races
 
 interpreter.speed_up()
+# The interpreter and numba make millions of small objects. Frequent collections slow them.
+gc.freeze()
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -17,18 +17,24 @@ JOINT_BINARIES = ["halve", "stage_head", "stage_head"]
 JOINT_SPILL = 64  # bytes: with a second loop over tokens, a few values wait on the stack
 # Triton 3.6, older than either engine's, leaves two more words there.
 COMPILER_SPILL = 8 if triton.__version__.startswith("3.6.") else 0
+# Each GPU and each variant of the kernels once.
+QUICK = [
+    ("sm_80", {}),
+    ("sm_90", {"joint": True, "max_draft_tokens": 16}),
+    ("sm_100", {"preloaded": True}),
+    ("gfx942", {}),
+]
 
 
 @pytest.mark.parametrize(
     ("target", "settings"),
     [
-        *((target, {}) for target in TARGETS),
-        ("sm_90", {"preloaded": True}),
-        ("sm_90", {"joint": True, "max_draft_tokens": 16}),
+        *QUICK,
         *(
             pytest.param(target, settings, marks=pytest.mark.slow)
-            for settings in ({"preloaded": True}, {"joint": True, "preloaded": True})
+            for settings in ({}, {"preloaded": True}, {"joint": True, "preloaded": True})
             for target in TARGETS
+            if (target, settings) not in QUICK
         ),
         pytest.param("sm_90", {"memory_mb": 0, "max_draft_tokens": 1}, marks=pytest.mark.slow),
         pytest.param("sm_90", {"max_draft_tokens": 255}, marks=pytest.mark.slow),

@@ -17,7 +17,15 @@ import triton
 
 from benchmarks import graphs
 from benchmarks.gpu_check import __main__ as command
-from benchmarks.gpu_check import device, drafter_times, sections, step_times, vllm_drafters, worker
+from benchmarks.gpu_check import (
+    device,
+    drafter_check,
+    drafter_times,
+    sections,
+    step_times,
+    vllm_drafters,
+    worker,
+)
 from benchmarks.gpu_check.model import NORM_EPS, ROPE_THETA, Model, Shape, Step
 from echodraft.drafting.device.backend import TritonBackend
 from tests.rigs import recording
@@ -54,11 +62,28 @@ def run_command(python, path, *arguments, **env):
     return code, json.loads(path.read_text())
 
 
-def test_it_runs_at_toy_size_with_nothing_else_installed(tmp_path):
+# The results of each section at toy size.
+TOY_RESULTS = {
+    "drafter_check": 5,
+    "kda_check": 1,
+    "step_times": 8,
+    "drafter_times": 3,
+    "kda_times": 1,
+}
+
+
+@pytest.mark.parametrize(
+    "only",
+    [
+        pytest.param([*TOY_RESULTS][1:], id="but for the drafter's check"),
+        pytest.param([], id="whole", marks=pytest.mark.slow),
+    ],
+)
+def test_it_runs_at_toy_size_with_nothing_else_installed(tmp_path, only):
     python = bare_python(tmp_path / "venv")
     for absent in "echodraft", "vllm", "packaging", "pytest":
         assert subprocess.run([python, "-I", "-c", f"import {absent}"], capture_output=True).stderr
-    arguments = "--toy", "--vllm", SITE, "--seconds", "3000"
+    arguments = "--toy", "--vllm", SITE, "--seconds", "3000", *(only and ["--only", *only])
     code, report = run_command(python, tmp_path / "report.json", *arguments)
     found = report["sections"]
     assert [entry for section in found.values() for entry in section["failed"]] == []
@@ -73,11 +98,7 @@ def test_it_runs_at_toy_size_with_nothing_else_installed(tmp_path):
         "3.6.0" if OLDEST_TRITON.exists() else triton.__version__
     )
     assert {name: len(section["results"]) for name, section in found.items()} == {
-        "drafter_check": 5,
-        "kda_check": 1,
-        "step_times": 8,
-        "drafter_times": 3,
-        "kda_times": 1,
+        name: TOY_RESULTS[name] for name in only or TOY_RESULTS
     }
     drafters = found["drafter_times"]
     assert [row["drafter"] for row in drafters["results"]] == ["echodraft", "ngram_gpu", "suffix"]
@@ -182,6 +203,14 @@ def pretend_gpu(monkeypatch):
     for name in "RecordedGraph", "graph", "Event":
         monkeypatch.setattr(torch.cpu, name, None, raising=False)  # so that they are put back
     device.open_device(toy=True)
+
+
+def test_each_kind_of_case_in_the_drafters_check_passes(pretend_gpu):
+    """The two servers that are left out run the same function as the one that is kept."""
+    scan, _, _, crowded, engine = drafter_check.plan(TOY)[1]
+    found = outcomes([scan, crowded, engine])
+    assert [outcome for outcome, _ in found] == ["result"] * 3, found
+    assert all(entry["drafted"] for _, entry in found)
 
 
 def test_the_drafters_times_are_held_against_their_targets(monkeypatch, pretend_gpu):

@@ -53,7 +53,8 @@ def test_any_calls(data, depth, memory_mb, prompts, preloaded, share):
             twins.start(request_id, data.draw(st.lists(tokens, max_size=9)))
 
 
-def test_real_text():
+@pytest.mark.parametrize("length", [40, pytest.param(150, marks=pytest.mark.slow)])
+def test_real_text(length):
     """Two requests edit the same code, so copies break and resume and the memory is shared."""
     vocabulary = {}
     source = prompt("code-edit")
@@ -64,7 +65,7 @@ def test_real_text():
 
     twins = Twins(token_cost=0.05)
     edited = re.sub(r"\b\w{5}\b", "new name", source)
-    left = {0: encode(edited)[:150], 1: encode(edited + prompt("list"))[40:190]}
+    left = {0: encode(edited)[:length], 1: encode(edited + prompt("list"))[40 : 40 + length]}
     twins.start(0, encode(source))
     twins.start(1, encode(prompt("prose")))
     accepted = 0
@@ -76,7 +77,7 @@ def test_real_text():
             accepted += count
             twins.extend(request_id, rest[: count + 1])
             del rest[: count + 1]
-    assert accepted > 120
+    assert accepted > 0.8 * length
 
 
 @pytest.mark.parametrize("history", [pytest.param(h, id=name) for name, h in hard_histories()])

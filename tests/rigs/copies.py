@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import cache
 from multiprocessing.reduction import ForkingPickler
 
 from echodraft import DraftConfig, Drafter
@@ -42,13 +43,18 @@ def carry_on(drafter):
     return drafts + drafter.propose([0])
 
 
+@cache
+def _without_a_copy(backend):
+    return carry_on(busy_drafter(backend))
+
+
 def check_independent(way, backend):
     original = busy_drafter(backend)
     duplicate = WAYS[way](original)
     for request_id in range(2):
         original.finish(request_id)
         original.start(request_id, [666, 667, 668] * 9, scope="another")
-    expected = carry_on(busy_drafter(backend))
+    expected = _without_a_copy(backend)
     assert [draft.tokens for draft in expected] == [[0, 10], [11, 1], [21, 22], [11, 0]]
     assert carry_on(duplicate) == expected
     assert original.propose([0])[0].tokens == [666, 667]

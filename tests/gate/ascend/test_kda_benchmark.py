@@ -36,8 +36,15 @@ def run(path, *arguments):
     return json.loads(path.read_text())
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("bound", [[], ["--lower-bound", "-5"]], ids=["unbounded", "bounded"])
+@pytest.mark.parametrize(
+    ("chip", "bound"),
+    [
+        pytest.param(chip, bound, marks=() if row == column else pytest.mark.slow)
+        for row, chip in enumerate(CHIPS)
+        for column, bound in enumerate([[], ["--lower-bound", "-5"]])
+    ],
+    ids=str,
+)
 def test_it_times_each_way_with_its_gate_preparation(device, gate, graphs, tmp_path, chip, bound):
     device.chip = chip
     written = run(tmp_path / "kda.json", "--vendor", *bound)

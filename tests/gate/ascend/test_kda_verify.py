@@ -5,10 +5,14 @@ from dataclasses import replace
 import pytest
 
 from echodraft.kernels.kda_verify import kda_target_verify
-from tests.rigs import kda
+from tests.rigs import kda, kda_sample
+
+# Parallel gates take the most UB, so they get the largest tile and width, and each edge.
+QUICK = [*kda_sample.each_mode(0), *(case for case in kda.EDGES if case.gates == "parallel")]
+QUICK.append(kda.Case("per-token", steps=17))
 
 
-@pytest.mark.parametrize("case", kda.GRID + kda.EDGES, ids=str)
+@pytest.mark.parametrize("case", kda_sample.all_cases(QUICK))
 def test_it_fits_and_computes_the_reference_inside_its_tensors(device, gate, case):
     row = f"{case.gates} tile={case.tile}" if case in kda.GRID else str(case)
     kda.check(case)

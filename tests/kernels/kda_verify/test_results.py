@@ -8,26 +8,19 @@ import pytest
 import torch
 
 from echodraft.kernels.kda_verify import kda_target_verify
-from tests.rigs import kda, recording
+from tests.rigs import kda, kda_sample, recording
 
 DEVICE = "cuda" if os.environ["TRITON_INTERPRET"] == "0" else "cpu"
 
-
-def by_cost(case):
-    """The interpreter is slow, and `make check-kernels` runs every case on Ascend's lowered code.
-
-    So `make test` interprets each mode at each tile and width once, and the edges in one mode.
-    """
-    diagonal = (case.tile, case.steps) in ((32, 16), (64, 8), (128, 3))
-    quick = diagonal if case in kda.GRID else case.gates == "parallel"
-    return pytest.param(case, marks=() if quick else pytest.mark.slow, id=str(case))
-
+# `make check-kernels` runs other cases of the grid, and each edge with parallel gates. Here the
+# edges take the other two kinds of gates in turn.
+QUICK = [*kda_sample.each_mode(2), *kda.EDGES[0:-1:6], *kda.EDGES[4:-1:6]]
 
 # numpy warns where exp overflows to the infinity that a sigmoid expects.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 
 
-@pytest.mark.parametrize("case", [by_cost(case) for case in kda.GRID + kda.EDGES])
+@pytest.mark.parametrize("case", kda_sample.all_cases(QUICK))
 def test_the_output_and_every_snapshot(case):
     kda.check(case, DEVICE)
 
