@@ -1,6 +1,7 @@
 """Check our assumptions against each supported release, or list what another release changes."""
 
 import argparse
+import gc
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,7 @@ def load(engine: str, versions: Iterable[str]) -> Contract:
 def check_supported(engine: str, save: bool) -> bool:
     contract, passed = load(engine, listed(engine)), True
     for version in listed(engine):
-        record, path = contract.record(version), FOLDER / f"records/{engine}-{version}.json"
+        record, path = contract.records[version], FOLDER / f"records/{engine}-{version}.json"
         faults = [*_range_faults(engine, version), *contract.faults(version)]
         if save and not faults:
             records.save(record, path)
@@ -94,4 +95,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    gc.disable()  # every syntax tree lives to the end, so to collect only costs time
     sys.exit(main())

@@ -117,7 +117,7 @@ class Adapter:
         return [
             Definition(f"{module.name}.{node.name}", module, (node,))
             for module in self.modules
-            for node in ast.walk(module.tree)
+            for node in module.nodes
             if isinstance(node, ast.ClassDef)
         ]
 
@@ -149,10 +149,10 @@ class Adapter:
 
     def imported(self, module: Module) -> Iterator[tuple[str, ast.AST]]:
         """Each import from the engine, and each attribute of a module or class so imported."""
-        for _, target, alias in module.imports(ast.walk(module.tree)):
+        for _, target, alias in module.imports(module.nodes):
             if self.is_engines(target):
                 yield (alias.name if target == self.engine else target), alias
-        for node in ast.walk(module.tree):
+        for node in module.nodes:
             if isinstance(node, ast.Attribute) and not node.attr.startswith("__"):
                 first, dot, rest = (dotted(node.value) or "").partition(".")
                 owner = f"{module.aliases.get(first, '')}{dot}{rest}"

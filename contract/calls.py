@@ -6,43 +6,57 @@ nor its body shows. Calls are matched by name and keywords, since we do not infe
 
 import ast
 import re
-from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 from contract.sources import Function, Sources
 
 _DEFINITION = re.compile(r"\n(?:    )?(?:async )?def (\w+)")  # a function or a method
+_BRACKET = re.compile(r"[()]")
+
+
+class Call(NamedTuple):
+    caller: str  # as "module:function", if the call has keywords
+    positional: float  # how many arguments it passes by position, or infinity with `*args`
+    keywords: frozenset[str]
 
 
 @cache
-def keywords_by_caller(sources: Sources, function: Function) -> dict[str, list[str]]:
-    """The arguments that each function of the engine passes by keyword to `function`."""
+def calls_of(sources: Sources, function: Function) -> list[Call]:
     if function.name.startswith("__"):
-        return {}
-    arguments, opening = function.args, f"{function.name}("
+        return []
+    arguments = function.args
     parameters = {each.arg for each in (*arguments.args, *arguments.kwonlyargs)}
-    found: defaultdict[str, set[str]] = defaultdict(set)
-    for module in (each for each in sources.engine_modules if opening in each.text):
-        for match in re.finditer(re.escape(opening), module.text):
-            before = module.text[: match.start()]
-            if re.search(r"(\w|def )$", before[-4:]):
-                continue
-            keywords = _keywords(module.text[match.start() :])
-            if keywords & parameters and (arguments.kwarg or keywords <= parameters):
-                caller = [module.name, *_DEFINITION.findall(before)[-1:]]
-                found[":".join(caller)] |= keywords
-    return {caller: sorted(found[caller]) for caller in sorted(found)}
+    return [
+        call
+        for call in _calls_named(sources, function.name)
+        if call.keywords <= parameters or (arguments.kwarg and call.keywords & parameters)
+    ]
 
 
-def _keywords(text: str) -> set[str]:
-    """The keywords of the call that `text` starts with. To parse whole files would be slow."""
+def _calls_named(sources: Sources, name: str) -> Iterator[Call]:
+    opening = re.compile(rf"{name}\((?<!\w{name}\()(?<!def {name}\()")
+    for module in sources.engine_modules:
+        text = module.text
+        for match in opening.finditer(text) if f"{name}(" in text else ():
+            if call := _parse_call(text, match.start()):
+                keywords = frozenset(each.arg for each in call.keywords if each.arg)
+                around = _DEFINITION.findall(text, 0, match.start())[-1:] if keywords else []
+                is_starred = any(isinstance(each, ast.Starred) for each in call.args)
+                count = float("inf") if is_starred else len(call.args)
+                yield Call(":".join([module.name, *around]), count, keywords)
+
+
+def _parse_call(text: str, start: int) -> ast.Call | None:
+    """The call that begins at `start`. To parse whole files would take most of a minute."""
     depth = 0
-    for bracket in re.finditer(r"[()]", text):
+    for bracket in _BRACKET.finditer(text, start):
         depth += 1 if bracket[0] == "(" else -1
         if depth == 0:
-            with suppress(SyntaxError):  # as for a call in a comment
-                call = ast.parse(text[: bracket.end()], mode="eval").body
-                return {each.arg for each in getattr(call, "keywords", ()) if each.arg}
-            break
-    return set()
+            try:
+                call = ast.parse(text[start : bracket.end()], mode="eval").body
+            except SyntaxError:  # as for a call in a comment
+                return None
+            return call if isinstance(call, ast.Call) else None
+    return None

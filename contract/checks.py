@@ -38,8 +38,9 @@ class Contract:
         for adapter in self.adapters.values():
             for each in adapter.assumptions():
                 self.assumed[each.name].add(each)
+        self.records = {version: self._record(version) for version in packages}
 
-    def record(self, version: str) -> dict[str, Entry | None]:
+    def _record(self, version: str) -> dict[str, Entry | None]:
         sources = self.adapters[version].sources
         return {
             name: describe(sources, name, {each.use for each in self.assumed[name]})
@@ -48,7 +49,7 @@ class Contract:
 
     def faults(self, version: str) -> Iterator[str]:
         """What is wrong between our source and a supported release."""
-        missing = {name for name, entry in self.record(version).items() if entry is None}
+        missing = {name for name, entry in self.records[version].items() if entry is None}
         for name in sorted(missing - self.absent[version]):
             yield f"NOT FOUND {name}{self._dependants(name)}"
         for name in sorted(self.absent[version]):
@@ -61,7 +62,7 @@ class Contract:
 
     def changes(self, old: str, new: str) -> Iterator[str]:
         """What we depend on that differs between two releases."""
-        before, after = self.record(old), self.record(new)
+        before, after = self.records[old], self.records[new]
         # What one of our classes inherits is often what several do, so each finding is given once.
         findings: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
         for name, was in before.items():

@@ -3,13 +3,14 @@
 import ast
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TypedDict
 
 from contract.assumptions import Use
-from contract.calls import keywords_by_caller
-from contract.sources import Definition, Function, Sources, dotted
+from contract.calls import calls_of
+from contract.sources import LOCAL, Definition, Function, Sources, dotted
 
 # With these, we depend on what the engine's code does, and not only on how it is called.
 _DEPEND_ON_BODY = {Use.HOOK, Use.OVERRIDE, Use.DECLARED}
@@ -25,14 +26,14 @@ class Entry(TypedDict, total=False):
 def describe(sources: Sources, name: str, uses: Collection[Use]) -> Entry | None:
     """The record's entry for a name, or `None` if the release lacks it."""
     found = sources.find(name)
-    if found is None:
+    if found is None or (LOCAL in found.name and Use.IMPORT in uses):
         return None
     entry = Entry(signature=_signature(sources, found, in_full=set(uses) != {Use.STRING}))
     if _DEPEND_ON_BODY.intersection(uses):
         entry["body"] = hashlib.sha256(repr(_essence(found.nodes)).encode()).hexdigest()[:16]
     runs_ours = Use.HOOK in uses or Use.OVERRIDE in uses
-    if found.function and runs_ours and (calls := keywords_by_caller(sources, found.function)):
-        entry["calls"] = {caller: ", ".join(keywords) for caller, keywords in calls.items()}
+    if found.function and runs_ours and (calls := _callers(sources, found.function)):
+        entry["calls"] = calls
     if Use.SUBCLASS in uses:
         members = (member for each in sources.mro(found) for member in each.body.items())
         entry["methods"] = sorted({name for name, member in members if member.function})
@@ -54,6 +55,13 @@ def stale_entries(record: dict[str, Entry | None], path: Path) -> Iterator[str]:
     names = sorted({*saved, *record})
     if stale := [name for name in names if saved.get(name, {}) != record.get(name, {})]:
         yield "\n    ".join([f"{path.name} is out of date for these names. {advice}", *stale])
+
+
+def _callers(sources: Sources, function: Function) -> dict[str, str]:
+    keywords: defaultdict[str, set[str]] = defaultdict(set)
+    for call in calls_of(sources, function):
+        keywords[call.caller] |= call.keywords
+    return {caller: ", ".join(sorted(names)) for caller, names in keywords.items() if names}
 
 
 def _signature(sources: Sources, found: Definition, in_full: bool) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from contract.assumptions import Adapter, strings
-from contract.calls import keywords_by_caller
+from contract.calls import Call, calls_of
 from contract.sources import Definition, Function, Module, dotted, has_decorator
 
 _NAMED_TUPLE = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
@@ -18,7 +18,7 @@ def undeclared_names(adapter: Adapter) -> Iterator[str]:
     known = [*adapter.declared, *(target for target, _ in adapter.hooks)]
     known += (each.name for each in adapter.overrides)
     accounted = {_last(name) for name in known}
-    for module in adapter.modules:
+    for module in (each for each in adapter.modules if each is not adapter.compat):
         for name, node in _private_uses(adapter, module):
             if name not in accounted and adapter.sources.engine_mentions(name):
                 accounted.add(name)
@@ -30,7 +30,7 @@ def unused_names(adapter: Adapter) -> Iterator[str]:
     for module in adapter.modules:
         if module is not adapter.compat:
             used.update(part for text, _ in strings(module) for part in text.split("."))
-            for node in ast.walk(module.tree):
+            for node in module.nodes:
                 used.update(getattr(node, field, "") for field in ("attr", "name", "id", "arg"))
     used.update(_last(target) for target, _ in adapter.hooks)
     for name in adapter.declared:
@@ -56,30 +56,32 @@ def misfit_hooks(adapter: Adapter) -> Iterator[str]:
     for name, code in adapter.hooks:
         target = adapter.sources.find(name)
         if target and target.function and code.function:
-            calls = keywords_by_caller(adapter.sources, target.function).values()
-            by_keyword = {keyword for keywords in calls for keyword in keywords}
-            for cause in _misfits(code.function, target.function, by_keyword):
+            calls = calls_of(adapter.sources, target.function)
+            for cause in _misfits(code.function, target.function, calls):
                 yield f"{adapter.place_of(code)} does not fit {name}: {cause}"
 
 
-def _misfits(hook: Function, target: Function, by_keyword: set[str]) -> Iterator[str]:
-    """A hook's first parameter is the original. The rest must take what the target takes.
+def _misfits(hook: Function, target: Function, calls: list[Call]) -> Iterator[str]:
+    """A hook's first parameter is the original. The rest must take what the engine passes.
 
-    A hook may rename a parameter, unless the engine passes that one by keyword.
+    A hook may rename a parameter that is passed by position, and move one that never is.
     """
     ours, theirs = hook.args, target.args
     positional, offered = _positional(ours)[1:], _positional(theirs)
     named = positional + [each.arg for each in ours.kwonlyargs]
     their_keywords = [each.arg for each in theirs.kwonlyargs]
+    by_keyword = {keyword for call in calls for keyword in call.keywords}
+    by_position = max((call.positional for call in calls), default=0)
+    by_position += offered[:1] in (["self"], ["cls"])
     for index, name in enumerate(offered):
-        if index < len(positional):
-            is_moved = name in named or positional[index] in offered
-            if positional[index] != name and (is_moved or name in by_keyword):
-                yield f"it takes {positional[index]} where the target takes {name}"
-        elif name in by_keyword:
+        if name in by_keyword and index >= by_position:
             their_keywords.append(name)
-        elif not ours.vararg:
-            yield f"it does not take {name}"
+        elif index >= len(positional):
+            their_keywords += [name] * (name in by_keyword)
+            if not ours.vararg:
+                yield f"it does not take {name}"
+        elif positional[index] != name and (name in by_keyword or positional[index] in offered):
+            yield f"it takes {positional[index]} where the target takes {name}"
     for name in their_keywords:
         if not ours.kwarg and name not in named:
             yield f"it does not take {name} by keyword"
@@ -108,7 +110,7 @@ def _private_uses(adapter: Adapter, module: Module) -> Iterator[tuple[str, ast.A
         if re.fullmatch(r"[\w.]+", text):
             names = (part for part in text.split(".") if _is_private(part) and part not in ours)
             yield from ((name, node) for name in names)
-    for node in ast.walk(module.tree):
+    for node in module.nodes:
         if not isinstance(node, ast.Attribute) or not _is_private(node.attr):
             continue
         if node in owners and ast.unparse(node.value) in ("self", "cls", "super()"):

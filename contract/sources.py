@@ -13,6 +13,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+LOCAL = "<locals>"  # in the name of a class that a function defines
 
 
 @dataclass(eq=False)
@@ -27,6 +28,10 @@ class Module:
     @cached_property
     def tree(self) -> ast.Module:
         return ast.parse(self.text, self.path)
+
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self.tree))
 
     @cached_property
     def bindings(self) -> dict[str, list[ast.stmt]]:
@@ -52,8 +57,10 @@ class Module:
 
     @cached_property
     def aliases(self) -> dict[str, str]:
-        """The imports anywhere in the file, since many are made inside functions."""
-        return {name: target for name, target, _ in self.imports(ast.walk(self.tree))}
+        """What each imported name stands for. Our modules also import inside functions."""
+        if not self.name.startswith("echodraft."):
+            return dict(self.exports)
+        return {name: target for name, target, _ in self.imports(self.nodes)}
 
 
 @dataclass(frozen=True)
@@ -147,7 +154,19 @@ class Sources:
         owner = self.find(owner_name)
         if owner is None or owner.module is None:
             return owner and Definition(f"{owner.name}.{last}", None)
-        return self._global(owner.module, last) if owner.is_module else self.member(owner, last)
+        if owner.is_module:
+            return self._global(owner.module, last) or _local_class(owner.module, last)
+        return self.member(owner, last) or self._set_from_outside(owner, last)
+
+    def _set_from_outside(self, cls: Definition, name: str) -> Definition | None:
+        """An attribute that other code gives an instance, as in `server_args.name = ...`."""
+        instance = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.name.rpartition(".")[2]).lower()
+        for module in self.engine_modules if cls.cls else ():
+            if f"{instance}.{name} = " in module.text:
+                statements = (each for each in module.nodes if isinstance(each, ast.stmt))
+                if nodes := _bindings(statements, f"{instance}.").get(name):
+                    return Definition(f"{cls.name}.{name}", module, tuple(nodes))
+        return None
 
     def _global(self, module: Module, name: str) -> Definition | None:
         nodes = module.bindings.get(name, [])
@@ -229,6 +248,14 @@ def dotted(node: ast.AST) -> str | None:
 
 def has_decorator(function: Function, name: str) -> bool:
     return any((dotted(each) or "").split(".")[-1] == name for each in function.decorator_list)
+
+
+def _local_class(module: Module, name: str) -> Definition | None:
+    if f" class {name}" not in module.text:
+        return None
+    classes = (node for node in module.nodes if isinstance(node, ast.ClassDef))
+    nodes = tuple(node for node in classes if node.name == name)
+    return Definition(f"{module.name}.{LOCAL}.{name}", module, nodes) if nodes else None
 
 
 def _statements(body: Iterable[ast.AST]) -> Iterator[ast.stmt]:

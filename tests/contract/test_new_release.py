@@ -100,7 +100,7 @@ def test_a_class_that_moved_behind_a_star_import_is_followed(project, changes):
 
 def test_a_hash_is_the_same_on_each_version_of_python(project, changes):
     """Python 3.12 parses this body's f-string into other nodes, and 3.13 dumps other fields."""
-    record = command.load("vllm", ["0.35.0"]).record("0.35.0")
+    record = command.load("vllm", ["0.35.0"]).records["0.35.0"]
     assert record["vllm.core.Runner.sample"]["body"] == "bfea926d66ac8c20"
 
 

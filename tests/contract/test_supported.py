@@ -25,6 +25,9 @@ ENGINE = """
 
     def serve(runner):
         runner.step(None, dummy=True)
+        runner._late = 1
+
+        class LocalBuilder: ...
 """
 HOOK = '@hook("vllm.core.Runner.step", retired_by="")\ndef step(original, {}): ...'
 SUBCLASS = "from vllm import Runner\nclass Ours(Runner):\n    "
@@ -48,6 +51,7 @@ def saved(project):
     ("code", "name"),
     [
         ("import vllm.gone", "vllm.gone"),
+        ("from vllm.core import LocalBuilder", "vllm.core.LocalBuilder"),
         ("def lazily():\n    from vllm.core import gone", "vllm.core.gone"),
         ("from vllm import core as module\nmodule.Runner.gone", "vllm.core.Runner.gone"),
         ('@hook("vllm.Runner.gone", retired_by="")\ndef ours(original): ...', "vllm.Runner.gone"),
@@ -74,6 +78,7 @@ class Mixin:
     def _pad(self): ...
 class Ours(Mixin, Runner): ...
 TABLE = {{"FlashBuilder": "vllm.logger_name", "NoSuchClass": Patch("a", "vllm.core:Added")}}
+LOCAL = "vllm.core.LocalBuilder"
 {HOOK.format("runner, *args, **kwargs")}
 """
     assert faults(project, code) == []
@@ -81,6 +86,7 @@ TABLE = {{"FlashBuilder": "vllm.logger_name", "NoSuchClass": Patch("a", "vllm.co
     assert {name: sorted(entry) for name, entry in record.items()} == {
         "FlashBuilder": ["signature"],
         "vllm.Runner": ["signature"],
+        "vllm.core.LocalBuilder": ["signature"],
         "vllm.core.Runner": ["methods", "signature"],
         "vllm.core.Runner._pad": ["body", "signature"],
         "vllm.core.Runner.step": ["body", "calls", "signature"],
@@ -105,6 +111,7 @@ def test_a_record_must_be_there_and_up_to_date(project):
         ("def f(runner):\n    getattr(runner, '_LIMIT')", "Runner", "_LIMIT"),
         (f"{SUBCLASS}def f(self):\n        self._rows = 1", "Runner", "_rows"),
         ("class Mixin:\n    def f(self):\n        self._pad()", "Base", "_pad"),
+        ("def f(runner):\n    runner._late", "Runner", "_late"),
         ("from vllm.core import _helper", "", "_helper"),
     ],
 )
@@ -145,10 +152,11 @@ def test_an_override_must_be_marked(project):
         ("runner, rows, dummy=False, *, steps=1", None),
         ("runner, *args, **kwargs", None),
         ("runner, batch, **kwargs", None),
+        ("runner, batch, steps=1, dummy=False", None),
         ("runner, **kwargs", "it does not take batch"),
         ("runner, *args, steps=1", "it does not take dummy by keyword"),
         ("runner, batch, dummy=False", "it does not take steps by keyword"),
-        ("runner, batch, idle=False, **kwargs", "it takes idle where the target takes dummy"),
+        ("runner, batch, idle=False, *, steps=1", "it does not take dummy by keyword"),
         ("runner, dummy, *args, **kwargs", "it takes dummy where the target takes batch"),
         ("runner, batch, dummy, more, **kwargs", "it needs more, which the engine does not pass"),
     ],
@@ -156,6 +164,12 @@ def test_an_override_must_be_marked(project):
 def test_a_hook_must_take_what_its_target_takes(project, parameters, cause):
     found = faults(project, HOOK.format(parameters))
     assert [each.partition("vllm.core.Runner.step: ")[2] for each in found] == [cause] * bool(cause)
+
+
+def test_a_parameter_that_is_passed_both_ways_keeps_its_name(project):
+    project.release("0.35.0", other="runner.step(batch=None)")
+    [fault] = faults(project, HOOK.format("runner, rows, **kwargs"))
+    assert fault.endswith("it takes rows where the target takes batch")
 
 
 def test_a_name_may_be_absent_from_a_release_only_if_that_is_listed(project):
