@@ -27,6 +27,19 @@ def test_engine_versions(monkeypatch, version, supported):
             releases.check_engine_version("sglang")
 
 
+@pytest.mark.parametrize(
+    ("version", "alone"),
+    [("0.34.9", False), ("0.36.1", False), ("0.37.0rc1", True), ("1.0", True), ("junk", False)],
+)
+def test_the_core_runs_alone_only_on_a_newer_vllm(monkeypatch, version, alone):
+    monkeypatch.setattr(releases.metadata, "version", lambda _: version)
+    for engine in "vllm", "sglang":
+        monkeypatch.setitem(releases.SUPPORTED, engine, SpecifierSet(">=0.35.0,<0.37", True))
+    assert releases.core_runs_alone("vllm") == alone
+    assert not releases.core_runs_alone("vllm", enforce=False)
+    assert not releases.core_runs_alone("sglang")
+
+
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_the_patches_are_for_the_tested_release(engine):
     supported, release = releases.SUPPORTED[engine], Path("patches", engine, "RELEASE").read_text()

@@ -1,16 +1,22 @@
 """The real `vllm serve` on the CPU rig."""
 
+import functools
 import json
+import multiprocessing.forkserver
+import os
 import sys
 import tempfile
 from collections import Counter
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.rigs.server import Server, model_path
+from tests.rigs.server import Server, engine_environment, model_path
+from tests.rigs.sglang_scheduler import _run_module
 
 RIG_ENV = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -35,10 +41,38 @@ def speculate(method="echodraft", **settings):
     return "--speculative-config", json.dumps({"method": method, **settings})
 
 
-class VLLM(Server):
-    """Later arguments replace the defaults."""
+@functools.cache
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.rigs.vllm_parent"])
+    path = os.pathsep.join(
+        filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])])
+    )
+    with mock.patch.dict(
+        os.environ, engine_environment(RIG_ENV | {"PYTHONPATH": path}), clear=True
+    ):
+        multiprocessing.forkserver.ensure_running()
+    return context
 
-    def __init__(self, *arguments, env=None, model=None):
+
+def fork(module, arguments, env, log):
+    """Like a `Popen` of `python -m module` in a new session, less the time to import vLLM."""
+    process = _fork_server().Process(target=_run_module, args=(module, arguments, env, log))
+    process.start()
+    return SimpleNamespace(pid=process.pid, wait=process.join, poll=lambda: process.exitcode)
+
+
+class VLLM(Server):
+    """Later arguments replace the defaults.
+
+    With `warm`, the server is a fork of a process that has imported vLLM. That saves most of its
+    start-up, but a variable that vLLM reads as it is imported then has no effect.
+    """
+
+    warm = False
+
+    def __init__(self, *arguments, env=None, model=None, warm=None):
+        self.warm = self.warm if warm is None else warm
         self._steps = tempfile.TemporaryDirectory()
         command, rig = self.launch(*arguments, model=model)
         super().__init__(command, rig | {"RIG_STEPS": self._steps.name} | (env or {}), "/health")
@@ -47,6 +81,11 @@ class VLLM(Server):
     def launch(*arguments, model=None):
         """The command, and the environment that it needs."""
         return [*COMMAND, "serve", model or model_path(), *SMALL, *arguments], RIG_ENV | FORK
+
+    def _start(self):
+        if not self.warm:
+            return super()._start()
+        return fork(COMMAND[-1], self._command[len(COMMAND) :], self._env, self._log.name)
 
     def __exit__(self, *error):
         super().__exit__(*error)

@@ -16,9 +16,10 @@ from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 
-from echodraft.plugin.vllm.backends import BUILDERS
+from echodraft.plugin.vllm.config.backends import BUILDERS
 from tests.rigs.server import model_path
 
 CPU, LAYER = torch.device("cpu"), "layer"
@@ -202,6 +203,17 @@ def _layer_and_spec(cls, sm):
     return bare(
         Attention, impl=impl, attn_type="decoder", sliding_window=None, **sharing
     ), AttentionSpec(**page)
+
+
+def backend_of(builder):
+    return next(
+        cls
+        for cls in vars(sys.modules[type(builder).__module__]).values()
+        if isinstance(cls, type)
+        and issubclass(cls, AttentionBackend)
+        and not getattr(cls.get_builder_cls, "__isabstractmethod__", False)
+        and cls.get_builder_cls() is type(builder)
+    )
 
 
 def make_builder(monkeypatch, backend, sm=90, config=None, derive=lambda cls: cls):

@@ -14,7 +14,12 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.utils import AttentionGroup
 
-from echodraft.plugin.vllm.hooks import TRIM_HOOKS, install_once
+from echodraft.flags import Flags
+from echodraft.plugin.vllm import hooking, processes
+from echodraft.plugin.vllm.config.backends import Support
+from echodraft.plugin.vllm.config.capabilities import Feature, capabilities
+from echodraft.plugin.vllm.config.facts import read_facts
+from echodraft.plugin.vllm.worker import backends
 from tests.rigs.vllm_builders import CPU, LAYER, MAX_MODEL_LEN, MAX_REQUESTS, PAGE_SIZE
 
 
@@ -25,10 +30,10 @@ class Request(NamedTuple):
 
 
 class Runner:
-    """What `supported_shape` reads of a runner, and the runner's way from a step to a builder."""
+    """What the plugin reads of a runner, and the runner's way from a step to a builder."""
 
     def __init__(self, builder):
-        install_once(TRIM_HOOKS)
+        hooking.install(processes.WORKER, Flags())
         config, spec = builder.vllm_config, builder.kv_cache_spec
         self.vllm_config, self.full_width = config, config.uniform_decode_query_len
         self.attn_groups = [[AttentionGroup(None, [LAYER], spec, 0, metadata_builders=[builder])]]
@@ -103,6 +108,15 @@ class Runner:
         return self.model_state.prepare_attn(
             batch, mode, tables, slots, self.attn_groups, cache, for_capture
         )[LAYER]
+
+
+def supported_shape(runner):
+    """The shape that start-up would give a `Runner` without device lengths, and the reason."""
+    facts = read_facts(runner.vllm_config)
+    features, supports = facts.features | {Feature.DECLINED}, backends.inspect(runner).supports
+    return Support(
+        *capabilities(dataclasses.replace(facts, features=features, backends=supports))[:2]
+    )
 
 
 def leaves(value, path=""):

@@ -15,12 +15,14 @@ os.environ.update(LOOPBACK | RIG_ENV)
 import vllm_cpu_rig.worker  # noqa: F401 - puts in the stand-ins for streams and events
 from vllm.plugins import load_general_plugins
 
-from echodraft.plugin.vllm.hooks import JOINT_ARGUMENT_HOOKS, install_once
+from echodraft.flags import Flags
+from echodraft.plugin.vllm import hooking, processes
 from tests.rigs.models import save_tiny_model
 from tests.rigs.vllm_heads import save_with_head
 
+VLLM.warm = True
 load_general_plugins()
-install_once(JOINT_ARGUMENT_HOOKS)  # as with ECHODRAFT_JOINT=1, which single tests set
+hooking.install(processes.JOINT_ARGUMENTS, Flags(joint=True))  # single tests set that flag
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,17 @@
 import pytest
 
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm.backends import supported_shape
 from echodraft.policy.shape import Shape
 from tests.rigs.vllm_builders import MAX_GRAPH_TOKENS, MAX_REQUESTS, make_builder, make_config
-from tests.rigs.vllm_steps import Request, Runner, baked_in, contents, decodes, differences
+from tests.rigs.vllm_steps import (
+    Request,
+    Runner,
+    baked_in,
+    contents,
+    decodes,
+    differences,
+    supported_shape,
+)
 
 # Each case is a builder, the GPU's compute capability and the longest draft.
 RAGGED = [

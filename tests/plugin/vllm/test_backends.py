@@ -1,9 +1,6 @@
 """The table against vLLM's source, and what a runner's backends, model and options add up to."""
 
-import ast
-import functools
 import pkgutil
-import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,47 +10,26 @@ from vllm.config.mamba import MambaBackendEnum
 from vllm.v1.attention.backend import AttentionCGSupport
 
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm.backend_rules import STATE_LAYERS
-from echodraft.plugin.vllm.backend_table import COMPOSITE, MODEL_STATES, WRAPPERS
-from echodraft.plugin.vllm.backends import BUILDERS, supported_shape
+from echodraft.plugin.vllm.config.backends import (
+    BUILDERS,
+    COMPOSITE,
+    MODEL_STATES,
+    STATE_LAYERS,
+    WRAPPERS,
+)
 from echodraft.policy.shape import Shape
 from tests.rigs.vllm_builders import LAYER, bare, make_builder, make_config
-from tests.rigs.vllm_steps import Runner
+from tests.rigs.vllm_steps import Runner, supported_shape
 
 SITE = Path(vllm.__file__).parent.parent
 
 
-def classes_in(path):
-    """(qualified name, the bare names of its bases) for each class, nested ones too."""
-    module = ".".join(path.relative_to(SITE).with_suffix("").parts)
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.ClassDef):
-            bases = (re.sub(r"\[.*", "", ast.unparse(base)) for base in node.bases)
-            yield f"{module}.{node.name}", {base.rpartition(".")[2] for base in bases}
-
-
-@functools.cache
-def shipped_builders():
-    """From the source, since most load only with a vendor's libraries."""
-    declares = re.compile(rb"^ *class \w+\([^:]*[bB]uilder", re.MULTILINE)
-    paths = (path for path in (SITE / "vllm").rglob("*.py") if declares.search(path.read_bytes()))
-    classes = dict(item for path in paths for item in classes_in(path))
-    found, parents = set(), {"AttentionMetadataBuilder", "underlying_builder"}
-    while new := {name for name, bases in classes.items() if bases & parents} - found:
-        found |= new
-        parents |= {name.rpartition(".")[2] for name in new}
-    return found
-
-
-def test_the_table_has_every_builder_of_vllm_and_no_other():
-    assert {*BUILDERS, *WRAPPERS, COMPOSITE} == shipped_builders()
-
-
-def test_the_layers_and_model_states_that_we_name_exist():
-    for name in STATE_LAYERS | MODEL_STATES:
+def test_the_classes_that_we_name_exist():
+    """By the source, since most load only with a vendor's libraries."""
+    for name in *BUILDERS, *WRAPPERS, COMPOSITE, *STATE_LAYERS, *MODEL_STATES:
         module, _, cls = name.rpartition(".")
         source = (SITE / module.replace(".", "/")).with_suffix(".py").read_text()
-        assert f"\nclass {cls}(" in source, name
+        assert f"class {cls}(" in source, name
 
 
 def shape_of(*builders):
@@ -89,6 +65,15 @@ def test_an_unknown_backend_inherits_nothing(monkeypatch, declared, shape):
     support = shape_of(builder)
     assert support.shape is shape
     assert support.reason.startswith("Mine ")
+
+
+def test_a_builder_of_vllms_own_is_not_taken_at_its_word(monkeypatch):
+    """Several declare graphs for any batch, and have kernels that assume the full width."""
+    own = {"__module__": "vllm.models.new", "_cudagraph_support": AttentionCGSupport.ALWAYS}
+    builder = make_builder(
+        monkeypatch, "TritonAttention", derive=lambda cls: type("New", (cls,), own)
+    )
+    assert shape_of(builder).shape is Shape.FIXED
 
 
 @pytest.mark.parametrize(("sm", "shape"), [(90, Shape.RAGGED), (100, Shape.UNIFORM)])

@@ -4,9 +4,7 @@ import pickle
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import vllm
@@ -15,19 +13,26 @@ from vllm.config import KVTransferConfig, ModelConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, Gemma4Config
 from vllm.platforms import current_platform
 
-from echodraft.plugin import versions
-from echodraft.plugin.hooks import Hook, StartupError
-from echodraft.plugin.vllm import draft_length, probe, register, reports, request_hooks
-from echodraft.plugin.vllm.backend_table import CHOOSE_THEIR_BACKEND, OWN_MODEL_STATES
-from echodraft.plugin.vllm.draft_length import describe_capacity
-from echodraft.plugin.vllm.hooks import install_once
-from echodraft.plugin.vllm.trimming import Trimming, choose_trimming, declines_adaptive_verification
+from echodraft.flags import Flags
+from echodraft.plugin import hooks, releases
+from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.vllm import hooking, probe, processes, register, wire
+from echodraft.plugin.vllm.config import backends
+from echodraft.plugin.vllm.config.backends import CHOOSE_THEIR_BACKEND, OWN_MODEL_STATES
+from echodraft.plugin.vllm.config.capabilities import Feature
+from echodraft.plugin.vllm.config.facts import read_facts
+from echodraft.plugin.vllm.worker.startup import choose_lag
 from tests.rigs import vllm_engine
 from tests.rigs.commands import hook_states
 from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import STORY, encode
 from tests.rigs.vllm import RIG_ENV
-from tests.rigs.vllm_worker import make_config
+from tests.rigs.vllm_worker import capacity, make_config
+
+
+@hooks.hook("vllm.engine.arg_utils.EngineArgs.gone", flag="ECHODRAFT_TRIM", retired_by="nothing")
+def hook_on_nothing(original):
+    """Its target does not exist."""
 
 
 def test_defaults_leave_the_rest_of_the_command_alone():
@@ -56,9 +61,9 @@ def test_bad_settings_are_named(monkeypatch, speculative, flags, message):
         make_config(speculative)
 
 
-def test_an_unsupported_release_is_refused(monkeypatch):
-    monkeypatch.setattr(versions.metadata, "version", lambda name: "0.99.0")
-    with pytest.raises(StartupError, match=r"this is vllm 0\.99\.0"):
+def test_an_older_release_is_refused(monkeypatch):
+    monkeypatch.setattr(releases, "installed_version", lambda engine: "0.34.0")
+    with pytest.raises(StartupError, match=r"this is vllm 0\.34\.0"):
         make_config()
 
 
@@ -78,20 +83,17 @@ def test_ascend_is_refused_with_or_without_a_head_and_by_doctor(monkeypatch, wit
 
 
 def test_an_unsupported_release_may_be_tried(monkeypatch, caplog_vllm, tiny_model):
-    version = versions.metadata.version
-    monkeypatch.setattr(
-        versions.metadata, "version", lambda name: "0.99" if name == "vllm" else version(name)
-    )
+    monkeypatch.setattr(releases, "installed_version", lambda engine: "0.99")
     env = {"ECHODRAFT_CHECK_VERSION": "0", "ECHODRAFT_TOKEN_COST": "0.1"}
     with vllm_engine.started(tiny_model, env=env, enforce_eager=True) as engine:
         engine.add("copy", encode(STORY * 2), 8)
         engine.finish()
         assert len(engine.take_steps()) < 8
+        assert engine.runner.trimmer.widths
     assert caplog_vllm.text.count("this is vllm 0.99. ECHODRAFT_CHECK_VERSION=0 tries it") == 1
 
     monkeypatch.setenv("ECHODRAFT_CHECK_VERSION", "0")
-    gone = replace(request_hooks.CHAT_HOOKS[0], target="vllm.engine.arg_utils.EngineArgs.gone")
-    monkeypatch.setattr("echodraft.plugin.vllm.config.CHAT_HOOKS", (gone,))
+    monkeypatch.setattr(processes, "ARGUMENTS", (hook_on_nothing.__module__,))
     with pytest.raises(StartupError, match="cannot hook"):
         make_config()
 
@@ -136,32 +138,30 @@ def test_a_length_of_zero_is_plain_steps(tiny_model, async_scheduling):
 
 
 def test_a_hook_without_its_target_stops_the_server():
-    target = "vllm.v1.core.sched.output.NewRequestData.gone"
-    hook = Hook(target=target, replacement="json:dumps", reason="", flag="FLAG", retired_by="")
-    with pytest.raises(StartupError, match="Set FLAG=0"):
-        install_once((hook,))
+    with pytest.raises(StartupError, match="Set ECHODRAFT_TRIM=0"):
+        hooking.install([hook_on_nothing.__module__], Flags())
 
 
 @pytest.mark.parametrize(
-    ("arguments", "waiting_is_free", "way"),
+    ("arguments", "device", "lag"),
     [
-        ({}, False, Trimming.LAGGED),
-        ({}, True, Trimming.EXACT),
-        ({"async_scheduling": False}, False, Trimming.SCHEDULER),
-        ({"pipeline_parallel_size": 2}, False, Trimming.PIPELINE),
+        ({}, "cuda", 1),
+        ({}, "cpu", 0),
+        ({"speculative": {"speculator_options": {"async_trim": "exact"}}}, "cuda", 0),
+        ({"async_scheduling": False}, "cuda", 0),
+        ({"pipeline_parallel_size": 2}, "cpu", 1),
     ],
 )
-def test_the_default_way(arguments, waiting_is_free, way):
-    assert choose_trimming(make_config(**arguments), True, waiting_is_free) is way
+def test_the_worker_waits_for_drafts_only_where_that_is_free(arguments, device, lag):
+    assert choose_lag(make_config(**arguments), device) == lag
 
 
 def test_adaptive_verification_is_declined_only_in_so_many_words():
     for given, declined in ({}, False), ({"enable_adaptive_verification": False}, True):
-        in_a_worker = pickle.loads(pickle.dumps(make_config(given).speculative_config))
-        config = SimpleNamespace(speculative_config=in_a_worker)
-        assert declines_adaptive_verification(config) == declined
+        in_a_worker = pickle.loads(pickle.dumps(make_config(given)))
+        assert (Feature.DECLINED in read_facts(in_a_worker).features) == declined
     asked = make_config({"enable_adaptive_verification": True}, graphs=True)
-    assert choose_trimming(asked, True, False) is Trimming.ADAPTIVE
+    assert Feature.VLLM_TRIMS in read_facts(asked).features
 
 
 A100 = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
@@ -171,7 +171,7 @@ A100 = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
 def test_the_default_length_is_long_at_any_budget(requests, tokens):
     config = make_config(max_num_seqs=requests, max_num_batched_tokens=tokens)
     assert config.num_speculative_tokens == 16
-    assert not describe_capacity(config, reserves_by_load=True)
+    assert not capacity(config, reserves_by_load=True)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_untrimmed_the_default_length_leaves_every_request_room(
     monkeypatch.setenv(flag, "0")
     config = make_config(max_num_seqs=requests, max_num_batched_tokens=tokens)
     assert config.num_speculative_tokens == length
-    assert bool(describe_capacity(config, reserves_by_load=False)) == (requests == tokens)
+    assert bool(capacity(config, reserves_by_load=False)) == (requests == tokens)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_the_default_length_stays_short_on_mla(monkeypatch):
 
 
 def test_the_default_length_stays_short_where_vllm_may_name_tritons_attention(monkeypatch):
-    monkeypatch.setattr(draft_length, "CHOOSE_THEIR_BACKEND", ("transformers",))  # Llama's
+    monkeypatch.setattr(backends, "CHOOSE_THEIR_BACKEND", ("transformers",))  # Llama's
     assert make_config(**A100).num_speculative_tokens == 7
     gemmas = [name for name, config in MODELS_CONFIG_MAP.items() if config is Gemma4Config]
     modules = {ModelRegistry.models[name].module_name.rpartition(".")[2] for name in gemmas}
@@ -220,7 +220,7 @@ def test_the_default_length_stays_short_where_vllm_may_name_tritons_attention(mo
 
 def test_the_rust_front_end_gets_a_warning_and_no_report(monkeypatch, caplog_vllm, tiny_model):
     monkeypatch.setattr(envs, "VLLM_USE_RUST_FRONTEND", True, raising=False)
-    monkeypatch.setattr(reports, "send_to_front_end", pytest.fail)
+    monkeypatch.setattr(wire, "send_to_front_end", pytest.fail)
     with vllm_engine.started(
         tiny_model, env={"ECHODRAFT_TOKEN_COST": "0"}, enforce_eager=True
     ) as engine:
@@ -257,14 +257,14 @@ def test_a_given_length_is_kept_and_its_cost_is_told():
         {"num_speculative_tokens": 15}, max_num_seqs=256, max_num_batched_tokens=2048
     )
     assert config.num_speculative_tokens == 15
-    told = describe_capacity(config, reserves_by_load=False)
+    told = capacity(config, reserves_by_load=False)
     assert told == ["the token budget holds 128 of 256 requests a step"]
 
 
 def test_the_default_length_is_short_where_each_token_holds_a_state(tmp_path):
     config = make_config(model=save_tiny_model(tmp_path, "mamba2"), max_model_len=64)
     assert config.num_speculative_tokens == 3
-    assert describe_capacity(config, True) == ["each request holds 4 recurrent states"]
+    assert capacity(config, True) == ["each request holds 4 recurrent states"]
 
 
 def test_the_default_length_fits_replayssm_on_gdn(monkeypatch):
@@ -286,11 +286,11 @@ def test_a_server_that_does_not_name_the_method_loads_none_of_it():
 def test_doctor():
     flags = {"ECHODRAFT_TRIM": "0", "ECHODRAFT_BACKEND": "triton", "ECHODRAFT_JOINT": "1"}
     engine, states = hook_states(RIG_ENV | flags)
-    joint = "create_speculative_config", "dispatch", "prepare_propose"
-    for name in *joint, "_check_model", "process_inputs", "echodraft_clear_memory":
-        assert states[name] == "active", name
     assert (engine["name"], engine["device"], engine["backend"]) == ("vllm", "cpu", "triton")
-    assert (states["from_request"], states["take_draft_token_ids"]) == ("active", "off")
+    assert states.pop("build_for_cudagraph_capture") == "off"
+    not_needed = {name for name, state in states.items() if state != "active"}
+    assert not_needed == {"add_remote_agent", "visit"}
+    assert states.keys() > {"create_speculative_config", "_check_model", "init_device"}
 
 
 @pytest.mark.parametrize(
@@ -299,10 +299,10 @@ def test_doctor():
 def test_libdevice_is_repaired_on_an_npu_alone(monkeypatch, device, flag, repaired):
     from triton.compiler.code_generator import CodeGenerator
 
-    stock = CodeGenerator.visit_Attribute
-    for name in "visit_Attribute", "visit_Name":  # so that they are put back
-        monkeypatch.setattr(CodeGenerator, name, getattr(CodeGenerator, name))
+    stock = CodeGenerator.visit
+    monkeypatch.setattr(hooks, "OUTCOMES", {})
+    monkeypatch.setattr(CodeGenerator, "visit", stock)  # so that it is put back
     monkeypatch.setattr(type(current_platform), "device_type", device)
     monkeypatch.setenv("ECHODRAFT_NPU", flag)
     register()
-    assert (CodeGenerator.visit_Attribute is not stock) == repaired
+    assert (CodeGenerator.visit is not stock) == repaired

@@ -1,16 +1,22 @@
 """Where device lengths are switched on, and what vLLM's real metadata builders make of them."""
 
-import sys
+import functools
 from types import SimpleNamespace
 
 import pytest
 from vllm.config import CUDAGraphMode, LoRAConfig, set_current_vllm_config
-from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
-from echodraft.plugin.vllm import device_lengths
-from echodraft.plugin.vllm.backend_table import BUILDERS, DEVICE_BUILDERS
-from echodraft.plugin.vllm.trimming import DECLINED
-from tests.rigs.vllm_builders import LAYER, MAX_REQUESTS, bare, make_builder, make_config
+from echodraft.plugin.vllm.config.capabilities import capabilities
+from echodraft.plugin.vllm.worker import graphs, startup
+from tests.rigs.vllm_builders import (
+    LAYER,
+    MAX_REQUESTS,
+    backend_of,
+    bare,
+    make_builder,
+    make_config,
+)
 from tests.rigs.vllm_steps import Request, Runner, baked_in, contents, decodes, differences
 
 ACCEPTED = [
@@ -44,20 +50,12 @@ def over(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: "{}-sm{}".format(*case))
 
 
-def backend_of(builder):
-    return next(
-        cls
-        for cls in vars(sys.modules[type(builder).__module__]).values()
-        if isinstance(cls, type)
-        and issubclass(cls, AttentionBackend)
-        and not getattr(cls.get_builder_cls, "__isabstractmethod__", False)
-        and cls.get_builder_cls() is type(builder)
-    )
-
-
 @pytest.fixture
 def loaded(monkeypatch, case):
-    """A runner whose model has loaded, and the call that comes before its builders are made."""
+    """A runner whose model has loaded, and a call that comes before its builders are made.
+
+    The call returns what rules out device lengths, and checks the flag that the builders would see.
+    """
     builder = make_builder(monkeypatch, *case)
     runner, config = Runner(builder), builder.vllm_config
     runner.batch_sharder = None
@@ -69,18 +67,21 @@ def loaded(monkeypatch, case):
     monkeypatch.setattr(config.speculative_config, "enable_adaptive_verification", False)
     group = SimpleNamespace(layer_names=[LAYER], kv_cache_specs={LAYER: builder.kv_cache_spec})
     cache = SimpleNamespace(kv_cache_groups=[group])
-    return runner, lambda: device_lengths.switch_on_backends(runner, cache)
+
+    def switch_on():
+        with startup.loaded_facts(runner, cache) as facts:
+            refusal = capabilities(facts).device_refusal
+            assert config.speculative_config.enable_adaptive_verification == (refusal is None)
+        assert not config.speculative_config.enable_adaptive_verification
+        return refusal
+
+    return runner, switch_on
 
 
 @over(ACCEPTED + REFUSED)
 def test_the_flag_is_set_only_for_a_backend_that_takes_it(loaded, case):
-    runner, switch_on = loaded
+    _, switch_on = loaded
     assert switch_on() == (None if case in ACCEPTED else case[0])
-    assert runner.vllm_config.speculative_config.enable_adaptive_verification == (case in ACCEPTED)
-
-
-def test_the_table_has_the_builders_that_we_allow():
-    assert BUILDERS.keys() > DEVICE_BUILDERS
 
 
 @over([("TritonAttention", 90)])
@@ -96,16 +97,15 @@ def test_the_table_has_the_builders_that_we_allow():
         ("compilation_config.cudagraph_mode", CUDAGraphMode.FULL, "full graphs", False),
         ("cache_config.kv_sharing_fast_prefill", True, "fast-prefill", False),
         ("cache_config.use_replayssm", True, "replayssm", False),
-        ("speculative_config.speculator_options", {DECLINED: True}, "=false", False),
+        ("speculative_config.echodraft.declines_device_lengths", True, "=false", False),
     ],
 )
 def test_options_that_rule_it_out_are_named(monkeypatch, loaded, path, value, named, vllm_refuses):
     runner, switch_on = loaded
     config = runner.vllm_config
     *section, name = path.split(".")
-    monkeypatch.setattr(getattr(config, *section) if section else config, name, value)
+    monkeypatch.setattr(functools.reduce(getattr, section, config), name, value)
     assert named in switch_on()
-    assert not config.speculative_config.enable_adaptive_verification
     if vllm_refuses:
         config.speculative_config.enable_adaptive_verification = True
         with pytest.raises(ValueError, match="daptive verification"):
@@ -159,8 +159,10 @@ def test_a_variable_length_graph_sees_its_step_as_well_as_a_stock_graph_does(run
 
 
 @over([("FlashInfer", 100)])
-def test_flashinfer_keeps_its_kernel_for_one_width(runner):
-    manager = SimpleNamespace(adaptive_groups=runner.attn_groups, vllm_config=runner.vllm_config)
+def test_flashinfer_keeps_its_kernel_for_one_width(monkeypatch, runner):
+    manager = bare(
+        graphs.StepGraphs, ragged_groups=runner.attn_groups, vllm_config=runner.vllm_config
+    )
     captured = {}
 
     def capture(desc):
@@ -171,8 +173,9 @@ def test_flashinfer_keeps_its_kernel_for_one_width(runner):
         for width in 9, None, 1:
             create_forward(SimpleNamespace(uniform_token_count=width))
 
-    device_lengths.capture(capture_all, manager, capture)
+    monkeypatch.setattr(CudaGraphManager, "capture", capture_all)
+    manager.capture(capture)
     assert [width for width in captured if captured[width].q_cu_seq_lens is not None] == [None]
-    device_lengths.prepare_builders(manager, adaptive=True)
+    graphs.prepare_builders(manager, is_ragged=True)
     _, metadata = runner.step(decodes([9, 1, 3], 9), on_device=True)
     assert (metadata.num_decodes, metadata.decode.q_cu_seq_lens.tolist()) == (3, [0, 9, 10, 13])

@@ -13,12 +13,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlAgent
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from echodraft.plugin.vllm import disaggregation, head_steps
-from echodraft.plugin.vllm.draft_length import describe_capacity
+from echodraft.plugin.vllm.config import facts
+from echodraft.plugin.vllm.wire import settings_of
+from echodraft.plugin.vllm.worker import nixl
 from tests.rigs import vllm_engine
 from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import STORY, encode
-from tests.rigs.vllm_worker import Worker, make_config
+from tests.rigs.vllm_worker import Worker, capacity, make_config
 
 
 def connector(name="NixlConnector", **extra):
@@ -48,7 +49,7 @@ def test_instances_reach_one_default_length(monkeypatch, hybrid, arguments, flag
     assert make_config(**hybrid, **arguments).num_speculative_tokens == alone
     config = make_config(**hybrid, **arguments, kv_transfer_config=connector())
     assert config.num_speculative_tokens == 3
-    assert describe_capacity(config, True)[-1].endswith("need a draft length of 3 too")
+    assert capacity(config, True)[-1].endswith("need a draft length of 3 too")
 
 
 @pytest.mark.parametrize(
@@ -73,13 +74,13 @@ def test_a_paused_instance_keeps_the_length_that_the_command_gives(monkeypatch, 
 
 @pytest.mark.parametrize("flags", [{}, {"ECHODRAFT_MAX_DRAFT": "0"}])
 def test_with_a_head_the_length_is_the_heads(monkeypatch, with_head, flags):
-    monkeypatch.setattr(disaggregation, "module_of", lambda model: "vllm.models.step5")
+    monkeypatch.setattr(facts, "_module_of", lambda model: "vllm.models.step5")
     for name, value in (flags | {"ECHODRAFT_JOINT": "1"}).items():
         monkeypatch.setenv(name, value)
     model, head = with_head("eagle")
     arguments = {"model": model, "max_model_len": 512, "kv_transfer_config": connector()}
     config = make_config(head | {"num_speculative_tokens": 2}, **arguments)
-    assert (head_steps(config), config.num_speculative_tokens) == (2, 2)
+    assert (settings_of(config).head_steps, config.num_speculative_tokens) == (2, 2)
 
 
 def test_a_model_with_attention_alone_keeps_its_long_draft():
@@ -101,7 +102,7 @@ def test_nixl_takes_only_a_peer_with_our_draft_length(hybrid, ranks):
 
     def shake_hands(draft_tokens):
         peer = SimpleNamespace(engine_id="peer", ssm_sizes=state_sizes(draft_tokens, ranks))
-        return disaggregation.add_remote_agent(lambda *_: "agent", worker, peer, 0, ranks)
+        return nixl.check_peer(lambda *_: "agent", worker, peer, 0, ranks)
 
     assert shake_hands(3) == "agent"
     for draft_tokens in 0, 1, 4:

@@ -2,7 +2,9 @@
 
 import pytest
 
-from echodraft.plugin.vllm import backends, exact_lengths
+from echodraft.plugin.vllm.config import facts
+from echodraft.plugin.vllm.config.capabilities import Feature
+from echodraft.plugin.vllm.worker import runner
 from tests.rigs import vllm_engine
 from tests.rigs.tiny_language import prompt_ids
 
@@ -33,11 +35,16 @@ def expected(tiny_model):
     return plain_outputs(tiny_model)
 
 
+def fix_the_width(monkeypatch):
+    features = facts._features
+    monkeypatch.setattr(facts, "_features", lambda c: features(c) | {Feature.MONOKERNEL: True})
+
+
 @pytest.fixture
 def waits(monkeypatch):
     """An entry for each step that waited for the device."""
-    entries, allow = [], exact_lengths.gpu_sync_allowed
-    monkeypatch.setattr(exact_lengths, "gpu_sync_allowed", lambda: entries.append(1) or allow())
+    entries, allow = [], runner.gpu_sync_allowed
+    monkeypatch.setattr(runner, "gpu_sync_allowed", lambda: entries.append(1) or allow())
     return entries
 
 
@@ -47,7 +54,7 @@ def test_the_context_limit_leaves_the_output_alone(monkeypatch, tiny_model, expe
     if cause == "ECHODRAFT_TRIM=0":
         env["ECHODRAFT_TRIM"] = "0"
     if cause == "an option":
-        monkeypatch.setattr(backends, "unchecked_options", lambda config: ["--monokernel"])
+        fix_the_width(monkeypatch)
     outputs, steps = generate(tiny_model, FOUR, env)
     assert outputs == expected
     assert 0 < len(waits) == sum(len(set(widths)) > 1 for widths in steps) < len(steps)
@@ -70,7 +77,7 @@ def test_a_draft_head_leaves_the_output_alone(with_head):
 
 
 def test_a_backend_that_takes_any_widths_never_waits(monkeypatch, tiny_model, expected, waits):
-    monkeypatch.setattr(backends, "unchecked_options", lambda config: ["--monokernel"])
+    fix_the_width(monkeypatch)
     outputs, steps = generate(tiny_model, FOUR)
     assert outputs == expected
     assert any(len(set(widths)) > 1 for widths in steps)

@@ -7,9 +7,10 @@ from vllm.config.compilation import CUDAGraphCaptureDefaults, CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 
-from echodraft.plugin.vllm import trimmer
-from echodraft.plugin.vllm.graphs import describe_server, kind_of, set_decode_graphs
-from echodraft.plugin.vllm.sizing import default_server, share_out_graphs, step_widths
+from echodraft.plugin.vllm.config.sizing import default_server, share_out_graphs, step_widths
+from echodraft.plugin.vllm.worker import startup
+from echodraft.plugin.vllm.worker.graphs import describe_server, set_decode_graphs
+from echodraft.plugin.vllm.worker.step import kind_of
 from echodraft.policy.candidates import candidates
 from echodraft.policy.shape import Graph, Shape
 from tests.rigs.vllm_worker import Worker, graph_manager, make_config
@@ -126,7 +127,7 @@ def test_each_ragged_graph_of_a_b200_has_a_step_that_replays_it(monkeypatch, voc
 
 
 def test_a_worker_captures_no_graph_beyond_the_samplers_chunk(monkeypatch):
-    monkeypatch.setattr(trimmer, "get_max_chunk_logits", lambda vocabulary: 20)
+    monkeypatch.setattr(startup, "get_max_chunk_logits", lambda vocabulary: 20)
     worker = Worker(monkeypatch, make_config(graphs=True), Shape.DEVICE, serves=False)
     assert full_graphs(worker.cudagraph_manager)[0].num_tokens == 24
 

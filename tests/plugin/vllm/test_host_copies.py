@@ -59,7 +59,7 @@ def run(monkeypatch, device=None):
     )
     worker = Worker(monkeypatch, make_config({"speculator_options": {"async_trim": "lagged"}}))
     if device is not None:
-        ring = worker.speculator._readback._ring
+        ring = worker.trimmer._clock._ring
         device.destinations = {buffer.probabilities.data_ptr() for buffer in ring}
     worker.add("copy", [*range(10, 40), 10], [*range(11, 30), *range(100, 200)])
     worker.run(8)

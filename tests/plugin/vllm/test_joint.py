@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm.draft_logits import proposal_logits
+from echodraft.plugin.vllm.worker.sampling import proposal_logits
 from echodraft.policy.forecast import FINISHED
 from tests.rigs import vllm_engine
 from tests.rigs.sampling import MAX_SCORE
@@ -204,10 +204,10 @@ def test_samples_follow_the_model_when_the_head_draws_its_tokens(with_head, opti
     with started(with_head, "eagle", env, PROBABILISTIC | options, **arguments) as engine:
         speculator, sources = engine.runner.speculator, []
         assert speculator.draft_logits.values.shape[1] == STEPS
-        engine.runner.speculator.sources = partial(note, sources, speculator.sources)
+        speculator.head_tokens_in = partial(note, sources, speculator.head_tokens_in)
         outputs = generate(engine, dict.fromkeys(map(str, range(9)), prompt), 40, **sampling)
         assert generate(engine, tokens=20, **seeded) == expected
-    firsts = [row[0] for step in sources for row in step]
+    firsts = [bool(row[0]) for step in sources if step is not None for row in step]
     assert 0.1 < sum(firsts) / len(firsts) < 0.9  # each source began many a draft
     assert worst_score(model, prompt, [*outputs.values()], **sampling) < MAX_SCORE
 
@@ -221,7 +221,7 @@ def note(results, function, *arguments):
 def test_the_planner_sees_a_drawn_draft_only_once_it_is_verified(with_head, async_scheduling):
     arguments = EAGER | {"async_scheduling": async_scheduling}
     with started(with_head, "eagle", JOINT, PROBABILISTIC, **arguments) as engine:
-        planner, seen = engine.runner.echodraft.trimmer.lengths.planner, Counter()
+        planner, seen = engine.runner.trimmer.loop.planner, Counter()
         record, plan, plans = planner.record, planner.plan, Counter()
 
         def note_record(indices, probabilities):
@@ -292,9 +292,9 @@ def test_only_a_token_that_the_head_drew_keeps_its_logits(row_mapping):
     """The chain leaves the head's, returns to it, and runs on past its two steps."""
     values = torch.arange(12.0).sqrt().view(2, 2, 3)
     drawn = torch.tensor([[True, True, False], [False, True, False]])
-    cache = SimpleNamespace(values=values, row_mapping=row_mapping, drawn=drawn)
+    cache = SimpleNamespace(values=values, row_mapping=row_mapping)
     inputs, slots, offsets = torch.tensor([0, 2, 1, 3]), torch.ones(4).long(), torch.arange(4)
-    rows = proposal_logits(cache, inputs, slots, offsets, vocab_size=4).softmax(-1)
+    rows = proposal_logits(cache, drawn, inputs, slots, offsets, vocab_size=4).softmax(-1)
     assert rows[[0, 2]].tolist() == [[0, 0, 1, 0], [0, 0, 0, 1]]
     own = values[1 if row_mapping is None else 0, 1]
     assert rows[1].tolist() == pytest.approx([*own.softmax(-1).tolist(), 0])

@@ -13,13 +13,12 @@ from vllm.model_executor.models.qwen3_next_mtp import should_torch_compile_mtp_d
 from vllm.v1.attention.backends.mla import indexer
 
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm import graphs, head_steps, is_ours
-from echodraft.plugin.vllm.draft_length import describe_capacity
-from echodraft.plugin.vllm.hooks import JOINT_HOOKS, install_once
-from echodraft.plugin.vllm.sizing import step_widths
+from echodraft.plugin.vllm.config.sizing import step_widths
+from echodraft.plugin.vllm.wire import is_ours, settings_of
+from echodraft.plugin.vllm.worker import graphs
 from tests.rigs.server import engine_environment
 from tests.rigs.vllm import RIG_ENV
-from tests.rigs.vllm_worker import graph_manager, make_config
+from tests.rigs.vllm_worker import capacity, graph_manager, make_config
 
 H100 = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192}
 
@@ -50,7 +49,7 @@ def configure(monkeypatch, with_head):
 )
 def test_the_commands_length_is_the_heads(configure, options, flags, steps, length):
     config = pickle.loads(pickle.dumps(configure("eagle", options, flags)))
-    assert (head_steps(config), config.num_speculative_tokens) == (steps, length)
+    assert (settings_of(config).head_steps, config.num_speculative_tokens) == (steps, length)
     assert config.num_lookahead_tokens == steps
 
 
@@ -69,7 +68,7 @@ def test_vllm_knows_of_the_head_all_that_it_would(configure, method):
 
 def test_the_short_options_and_the_way_out(configure, with_head):
     short = {"spec_method": "eagle", "spec_model": with_head("eagle")[1]["model"], "spec_tokens": 2}
-    assert head_steps(configure(speculative_config=None, **short)) == 2
+    assert settings_of(configure(speculative_config=None, **short)).head_steps == 2
     config = configure(flags={"ECHODRAFT": "0"})
     assert (config.speculative_config.custom_method, config.num_speculative_tokens) == (None, 3)
 
@@ -103,7 +102,6 @@ def test_several_mtp_modules_are_refused(configure, with_head, tmp_path):
         configure("mtp", model=str(config.parent))
     first = configure("mtp", {"num_speculative_tokens": 1}, model=str(config.parent))
     assert first.speculative_config.speculator_config.speculator_class.endswith("MTPSpeculator")
-    install_once(JOINT_HOOKS)  # as a worker does before it loads the head
     assert should_torch_compile_mtp_drafter(first)
 
 
@@ -111,7 +109,7 @@ def test_a_recurrent_model_holds_no_more_states_than_with_the_head_alone(monkeyp
     monkeypatch.setattr(ModelConfig, "is_attention_free", True)
     config = configure("eagle", {"num_speculative_tokens": 1})
     assert config.num_speculative_tokens == 1
-    assert "ECHODRAFT_MAX_DRAFT buys a longer draft" in describe_capacity(config, True)[-1]
+    assert "ECHODRAFT_MAX_DRAFT buys a longer draft" in capacity(config, True)[-1]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_the_extensible_kv_cache_is_measured_with_a_history_of_the_fitted_contex
     with vllm_engine.started(tiny_model, LAGGED, env, **AUTO_FIT, **GRAPHS) as engine:
         cache, context = engine.runner.extensible_kv_cache, engine.runner.max_model_len
         assert 1 < cache.num_committed_blocks < cache.capacity_blocks
-        assert engine.runner.speculator.device_lengths is not None
+        assert engine.runner.trimmer.device_lengths is not None
         profiled, serving = drafter_bytes(engine)
         # vLLM fits the context once to the profile, and again to half of it after the warm-up.
         assert context * ROW_BYTES < serving - profiled < 3 * context * ROW_BYTES

@@ -14,10 +14,9 @@ import pytest
 import torch
 
 from echodraft.flags import Flags
-from echodraft.plugin import ranks
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm import is_ours
-from echodraft.plugin.vllm.trimming import Trimming
+from echodraft.plugin.ranks import Ranks
+from echodraft.plugin.vllm.wire import is_ours
 from tests.rigs.server import engine_environment, free_port
 from tests.rigs.tiny_language import STORY, encode
 from tests.rigs.vllm import RIG_ENV
@@ -36,7 +35,7 @@ def test_a_worker_follows_the_launchers_flags_and_not_its_own(monkeypatch):
     config = launched_with(monkeypatch, {"ECHODRAFT_TRIM": "0", "ECHODRAFT_MEMORY_MB": "3"})
     monkeypatch.setenv("ECHODRAFT_MEMORY_MB", "5")
     worker = Worker(monkeypatch, config)
-    assert worker.echodraft.trimmer.trimming is Trimming.OFF
+    assert "at full length (ECHODRAFT_TRIM=0)" in worker.trimmer.mode
     assert "3 MiB of memory" in worker.speculator.description[0]
 
 
@@ -58,7 +57,7 @@ def meet(members, *flags):
     """Each rank's error, or `None`."""
     with ThreadPoolExecutor(len(flags)) as pool:
         pairs = zip(flags, members, strict=True)
-        calls = [pool.submit(ranks.require_same_flags, *pair) for pair in pairs]
+        calls = [pool.submit(Ranks(group).require_same_flags, own) for own, group in pairs]
     return [call.exception() for call in calls]
 
 
@@ -76,7 +75,7 @@ def test_ranks_that_were_launched_with_different_flags_are_refused():
 
 def test_a_rank_that_does_not_run_echodraft_is_named():
     with pytest.raises(StartupError, match="has not heard from rank 5"):
-        ranks.require_same_flags(Flags(), groups(2)[0], timedelta(milliseconds=50))
+        Ranks(groups(2)[0]).require_same_flags(Flags(), timedelta(milliseconds=50))
 
 
 def test_one_broadcast_overwrites_tensors_of_any_types():
@@ -89,7 +88,7 @@ def test_one_broadcast_overwrites_tensors_of_any_types():
     receiver = SimpleNamespace(broadcast=lambda packed, src: packed.copy_(sent.get_nowait()))
     for rank, (tensors, group) in enumerate([(first, sender), (second, receiver)]):
         group.world_size, group.rank_in_group = 2, rank
-        ranks.take_from_first_rank(tensors, group)
+        Ranks(group).overwrite(tensors)
     assert sent.empty()
     assert all(map(torch.equal, first + second, drafts(7) * 2))
 

@@ -16,8 +16,9 @@ from vllm_cpu_rig.clock import Prices
 
 from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.scopes import choose_scope
-from echodraft.plugin.vllm import reports, reservation
-from echodraft.plugin.vllm.sizing import default_server
+from echodraft.plugin.vllm import wire
+from echodraft.plugin.vllm.config.sizing import default_server
+from echodraft.plugin.vllm.scheduler import reservation
 from echodraft.policy.profile import take_profile
 from echodraft.policy.shape import Graph, Shape
 from echodraft.tools.logs.turns import Turn
@@ -65,7 +66,7 @@ def assert_same(outputs, expected):
 def test_a_copy_and_prose_in_one_batch_verify_different_lengths(model, plain_outputs, options):
     with started(model, options, CLOCK, **GRAPHS) as engine:
         assert_same(copy_and_prose(engine), plain_outputs)
-        planner = engine.runner.echodraft.trimmer.lengths.planner
+        planner = engine.runner.trimmer.loop.planner
         widest = price(planner.server.uniform_step(4, 17))
         assert planner.token_cost(4) == pytest.approx((widest / PRICES.step - 1) / 16, rel=0.02)
         decodes = [step for step in engine.take_steps() if not step["prefill"]]
@@ -133,7 +134,7 @@ def test_padding_for_a_larger_data_parallel_rank_gets_no_unmasked_draft(
 def test_the_report_reaches_the_scheduler_beside_kv_checksums(monkeypatch, model, plain_outputs):
     """The checksums themselves need a GPU. vLLM's wrapper of a step's output is the real one."""
     copy, rows = SimpleNamespace(copy_event=torch.Event()), []
-    take = reports.take_from_worker
+    take = wire.take_from_worker
 
     def note_rows(output):
         report = take(output)
@@ -143,7 +144,7 @@ def test_the_report_reaches_the_scheduler_beside_kv_checksums(monkeypatch, model
     with started(model, **EAGER) as engine:
         wrap = partial(AsyncKVChecksumOutput, kv_checksums=copy)
         monkeypatch.setattr(engine.runner.kv_connector, "add_kv_checksums", wrap)
-        monkeypatch.setattr(reports, "take_from_worker", note_rows)
+        monkeypatch.setattr(wire, "take_from_worker", note_rows)
         assert_same(copy_and_prose(engine), plain_outputs)
     assert sum(rows) >= 220
 
@@ -183,15 +184,15 @@ def test_the_serving_model_counts_the_steps_and_rows_of_the_real_engine(
 ):
     """With a measured cost it takes a longer run, since a short one is mostly probes."""
     clients, rows = 16, []
-    send = reports.send_to_front_end
+    send = wire.send_to_front_end
     monkeypatch.setattr(
-        reports, "send_to_front_end", lambda *sent: rows.append(sent[1].counts.rows) or send(*sent)
+        wire, "send_to_front_end", lambda *sent: rows.append(sent[1].counts.rows) or send(*sent)
     )
     arguments = {"max_num_seqs": clients, "max_num_batched_tokens": 2048, **GRAPHS}
     env = {"ECHODRAFT_TOKEN_COST": str(token_cost)} if token_cost else CLOCK
     with started(model, LAGGED, env, **arguments) as engine:
         turns = all_at_once(engine, requests)
-        server = engine.runner.echodraft.trimmer.server
+        server = engine.runner.trimmer.server
     default = default_server(Shape.DEVICE, clients, 2048)
     assert server == dataclasses.replace(default, piecewise_graphs=[])
 

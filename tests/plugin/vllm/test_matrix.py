@@ -32,12 +32,10 @@ def lengths(watch):
     return {len(draft) for step in watch.drafts() for draft in step}
 
 
-@pytest.mark.parametrize(
-    ("arguments", "way"), [((SYNC,), "the scheduler gets"), ((), "the worker waits")]
-)
-def test_with_exact_lengths_no_padding_is_verified(plain, arguments, way):
+@pytest.mark.parametrize("arguments", [(SYNC,), ()], ids=["sync", "async"])
+def test_with_exact_lengths_no_padding_is_verified(plain, arguments):
     with VLLM(*speculate(), *arguments, env=FIXED_COST) as server:
-        assert way in server.log
+        assert "the worker waits" in server.log
         watch = serve_as_plain(server, plain)
         assert 0 not in watch.rows()
         assert len(lengths(watch)) > 3

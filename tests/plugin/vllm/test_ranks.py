@@ -5,7 +5,7 @@ import json
 import pytest
 from vllm_cpu_rig.clock import Prices
 
-from echodraft.plugin.vllm.data_parallel import Vote, common_width
+from echodraft.plugin.vllm.worker.data_parallel import Vote, common_width
 from tests.rigs import soak
 from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import STORY, prompt_ids

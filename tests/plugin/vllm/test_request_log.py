@@ -23,7 +23,7 @@ def test_a_servers_log_gives_the_requests_that_it_served(tmp_path, encode):
     shared = {"model": MODEL_NAME, "max_tokens": 4, "temperature": 0, "return_token_ids": True}
     chat = shared | {"messages": [{"role": "user", "content": TEXT}]}
     schema = {"structured_outputs": {"regex": "[a-z ]{40}"}}
-    with VLLM(*logging, env={"VLLM_LOGGING_LEVEL": "DEBUG"}) as server:
+    with VLLM(*logging, env={"VLLM_LOGGING_LEVEL": "DEBUG"}, warm=False) as server:
         answer = server.call("/v1/chat/completions", chat)
         served = [(answer["prompt_token_ids"], answer["choices"][0]["token_ids"])]
         choices = server.complete(

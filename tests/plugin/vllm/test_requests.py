@@ -15,9 +15,11 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.prediction import MAX_PREDICTION_TOKENS
+from echodraft.flags import Flags
 from echodraft.plugin.prediction import KEY
-from echodraft.plugin.vllm import METHOD, prediction
-from echodraft.plugin.vllm.drafter import RunnerDrafter
+from echodraft.plugin.vllm.frontend import inputs, routes
+from echodraft.plugin.vllm.wire import Settings, prediction_of
+from echodraft.plugin.vllm.worker.drafter import RunnerDrafter
 from tests.rigs.request_fuzz import Route, fuzz, openai_routes
 from tests.rigs.vllm import MODEL_NAME
 
@@ -55,7 +57,8 @@ def engine():
         threads.append(threading.current_thread())
         return [*text.encode()]
 
-    config = SimpleNamespace(speculative_config=SimpleNamespace(custom_method=METHOD))
+    config = SimpleNamespace(speculative_config=SimpleNamespace())
+    Settings(Flags(), has_hooks=True).attach_to(config.speculative_config)
     with ThreadPoolExecutor(1) as executor:
         processor = SimpleNamespace(
             vllm_config=config,
@@ -70,8 +73,8 @@ def ids_in_the_worker(engine, params):
     def make_request(_processor, _request_id, _prompt, params):
         return SimpleNamespace(sampling_params=params.clone())
 
-    request = prediction.process_inputs(make_request, engine.input_processor, "id", {}, params)
-    return prediction.prediction_of(request.sampling_params).tolist()
+    request = inputs.process_inputs(make_request, engine.input_processor, "id", {}, params)
+    return prediction_of(request.sampling_params).tolist()
 
 
 def assert_tokenized_once_off_the_event_loop(engine, params):
@@ -87,7 +90,7 @@ def check(engine, request):
         return None
 
     serving = SimpleNamespace(engine_client=engine, create_error_response=lambda error: error)
-    return asyncio.run(prediction.check_model(model_exists, serving, request))
+    return asyncio.run(routes.check_model(model_exists, serving, request))
 
 
 def test_the_route_for_tokens_checks_a_prediction_before_its_stream(engine):
@@ -112,7 +115,7 @@ def test_the_async_engine_tokenizes_off_its_event_loop(engine):
         return params
 
     given = SamplingParams(extra_args={KEY: "abc"})
-    added = asyncio.run(prediction.add_request(add_request, engine, "id", {}, given))
+    added = asyncio.run(routes.add_request(add_request, engine, "id", {}, given))
     assert_tokenized_once_off_the_event_loop(engine, added)
     assert given.extra_args == {KEY: "abc"}
 
@@ -128,7 +131,7 @@ def test_the_async_engine_tokenizes_off_its_event_loop(engine):
     ids=lambda value: str(value)[-16:],
 )
 def test_the_worker_reads_what_no_front_end_checked(extra_args, tokens):
-    ids = prediction.prediction_of(SimpleNamespace(extra_args=extra_args))
+    ids = prediction_of(SimpleNamespace(extra_args=extra_args))
     assert (0 if ids is None else len(ids)) == tokens
 
 

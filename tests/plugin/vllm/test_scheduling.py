@@ -1,11 +1,12 @@
-"""Our hooks on the real engine core and scheduler, stepped by hand in this process."""
+"""Our part of the real engine core and scheduler, stepped by hand in this process."""
 
 import itertools
 
 import pytest
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
-from echodraft.plugin.vllm.lengths import DraftLengths, Lengths
+from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
 from tests.rigs import vllm_engine
 from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import prompt_ids
@@ -71,6 +72,30 @@ def test_a_long_draft_gets_only_what_nothing_else_wants(monkeypatch, model):
         assert reserved(engine, 2)[-1] == [8] * 8
 
 
+class OwnScheduler(AsyncScheduler):
+    steps = 0
+
+    def schedule(self, *args, **kwargs):
+        self.steps += 1
+        return super().schedule(*args, **kwargs)
+
+
+def test_a_users_scheduler_and_worker_extension_work_beside_ours(model):
+    own = {"scheduler_cls": OwnScheduler, "worker_extension_cls": "tests.rigs.vllm_census.Census"}
+    env = {"ECHODRAFT_TOKEN_COST": "0.1"}
+    arguments = {"enforce_eager": True, "max_num_batched_tokens": 72}
+    with vllm_engine.started(model, env=env, **arguments | own) as engine:
+        for seed in range(8):
+            add(engine, str(seed), 4, 20, seed)
+        assert reserved(engine, 2)[-1] == [8] * 8, "reserved by the load"
+        assert engine.scheduler.steps == 2
+        assert engine.engine.collective_rpc("take_census")
+        assert engine.engine.collective_rpc("echodraft_clear_memory") == [None]
+    with vllm_engine.started(model, False, **arguments | own) as engine:
+        assert type(engine.scheduler) is OwnScheduler
+        assert type(engine.runner).__module__.startswith("vllm.")
+
+
 def logprobs_at_the_end(engine, joining=()):
     """Each of `joining` is added before a step of its own."""
     totals, joining = {}, list(joining)
@@ -86,9 +111,7 @@ def test_a_prompt_that_looks_like_a_decode_leaves_recurrent_states_alone(
 ):
     # So that a step with no draft follows one that accepted some.
     lengths = itertools.cycle([3, 0])
-    monkeypatch.setattr(
-        DraftLengths, "plan", lambda _, ids, *__: Lengths(0, [next(lengths)] * len(ids))
-    )
+    monkeypatch.setattr(LocalTrimmer, "_plan", lambda _, ids, *__: [next(lengths)] * len(ids))
     requests = [("running", 40, 24), *((str(seed), length, 2, seed) for seed in range(6))]
     with started(save_tiny_model(tmp_path, "mamba2", **ONE_MAMBA_HEAD)) as engine:
         alone = {}

@@ -7,15 +7,14 @@ import pytest
 from vllm import SamplingParams
 from vllm.distributed.aux_output_connector.object_store import aux_object_cache_salt
 from vllm.lora.request import LoRARequest
-from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.request import Request
 
 from echodraft.drafting.scopes import Throwaway
-from echodraft.plugin.vllm.scope import scope_of
+from echodraft.plugin.vllm.scheduler.scopes import Scopes
 from tests.rigs import vllm_engine
 from tests.rigs.tiny_language import prompt_ids
 from tests.rigs.vllm_traffic import LETTERS, Watch
-from tests.rigs.vllm_worker import make_config
+from tests.rigs.vllm_worker import Worker, make_config
 
 TOKENS = 40
 NOVEL = LETTERS | {"seed": 11}
@@ -27,12 +26,11 @@ def request(request_id="r", **fields):
 
 def configured(monkeypatch, share):
     monkeypatch.setenv("ECHODRAFT_SHARE", str(share))
-    return make_config()
+    return Scopes(make_config())
 
 
-def in_a_worker(request, config):
-    data = NewRequestData.from_request(request, (), [1])
-    return scope_of(pickle.loads(pickle.dumps(data)), config)
+def in_a_worker(request, scopes):
+    return pickle.loads(pickle.dumps(scopes.of(request)))
 
 
 def test_the_salt_and_the_adapter_set_a_shared_scope(monkeypatch):
@@ -48,12 +46,19 @@ def test_the_salt_and_the_adapter_set_a_shared_scope(monkeypatch):
     scopes = [in_a_worker(request(name, **fields), sharing) for name in "xy" for fields in callers]
     assert len(set(scopes)) == len(callers)
     assert in_a_worker(request("z", cache_salt="a"), apart) == scopes[1]
-    unknown = {scope_of(SimpleNamespace(req_id="r"), sharing) for _ in range(2)}
-    assert len(unknown - set(scopes)) == 2
+
+
+def test_a_request_that_no_scheduler_made_shares_with_no_other(monkeypatch):
+    monkeypatch.setenv("ECHODRAFT_SHARE", "1")
+    speculator, scopes = Worker(monkeypatch, make_config(), serves=False).speculator, set()
+    monkeypatch.setattr(speculator.drafter, "start", lambda *arguments: scopes.add(arguments[-1]))
+    for _ in range(2):
+        speculator.add_request(0, SimpleNamespace(req_id="r"))
+    assert [type(scope) for scope in scopes] == [Throwaway] * 2
 
 
 def test_a_request_with_no_salt_keeps_a_scope_that_its_id_does_not_give_away():
-    apart = make_config()
+    apart = Scopes(make_config())
     session = request(arrival_time=1.0, session_id="s")
     scope = in_a_worker(session, apart)
     assert isinstance(scope, Throwaway)
@@ -67,7 +72,7 @@ def test_the_salt_that_vllm_adds_for_stored_outputs_is_no_tenants():
     config = make_config()
     config.aux_output_config = SimpleNamespace(enabled=True, object_key_prefix="run")
     unsalted, first, second = (
-        in_a_worker(request(cache_salt=aux_object_cache_salt("run", salt)), config)
+        in_a_worker(request(cache_salt=aux_object_cache_salt("run", salt)), Scopes(config))
         for salt in (None, "a", "a")
     )
     assert isinstance(unsalted, Throwaway)

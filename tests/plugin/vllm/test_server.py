@@ -43,6 +43,7 @@ def server():
             "VLLM_LOG_STATS_INTERVAL": "1",
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         },
+        warm=False,
     ) as started:
         yield started
 

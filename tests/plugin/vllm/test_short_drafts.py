@@ -3,9 +3,10 @@
 import pytest
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.attention.ops import triton_unified_attention, triton_unified_attention_diffkv
+from vllm_cpu_rig.attention import RigBuilder
 
-from echodraft.plugin.vllm.backend_table import WIDEST_STEPS
-from echodraft.plugin.vllm.backends import widest_fast_step
+from echodraft.plugin.vllm.config import backends as known
+from echodraft.plugin.vllm.worker import backends
 from tests.rigs import vllm_engine
 from tests.rigs.tiny_language import STORY, encode
 from tests.rigs.vllm_builders import make_builder, make_config
@@ -26,13 +27,14 @@ slow = pytest.mark.slow
 )
 def test_the_table_has_the_widths_of_vllms_kernels(monkeypatch, backend, widest):
     runner = Runner(make_builder(monkeypatch, backend, 80, make_config(16)))
-    runner.decode_query_len = runner.full_width
-    assert widest_fast_step(runner) == widest
+    assert backends.inspect(runner).widest_fast_step == widest
 
 
 @pytest.fixture(autouse=True)
 def _as_tritons_attention(monkeypatch):
-    monkeypatch.setitem(WIDEST_STEPS, "vllm_cpu_rig.attention.RigBuilder", 8)
+    triton = known.BUILDERS["vllm.v1.attention.backends.triton_attn.TritonAttentionMetadataBuilder"]
+    row_of = known.row_of
+    monkeypatch.setattr(known, "row_of", lambda cls: triton if cls is RigBuilder else row_of(cls))
 
 
 def generate(model, speculative, env=None, **arguments):

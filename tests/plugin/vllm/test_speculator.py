@@ -11,8 +11,9 @@ from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 
 from echodraft.drafting.memory_file import MemoryFile, write_memory_file
 from echodraft.drafting.preload import Preload
-from echodraft.plugin.vllm import speculator, trimmer
-from echodraft.plugin.vllm.trimming import Trimming
+from echodraft.plugin.ranks import Ranks
+from echodraft.plugin.vllm.worker import speculator, startup
+from echodraft.plugin.vllm.worker.trimmer import PipelineTrimmer
 from echodraft.policy.shape import Shape
 from tests.rigs.vllm_worker import SLOTS, Worker, make_config
 
@@ -144,7 +145,7 @@ def test_a_backend_that_takes_one_width_gets_one_without_graphs_too(monkeypatch,
     add_copy(worker)
     assert [9, 9, 9] in worker.run(20)
     assert {len(set(shape)) for shape in worker.shapes} == {1}
-    assert worker.lengths.plan([*worker.futures], 100, 8).each == [8, 8, 8]
+    assert worker.trimmer._ask_planner(worker.futures, 100, 8) == [8, 8, 8]
 
 
 @pytest.mark.parametrize("way", ["exact", "lagged"])
@@ -152,8 +153,8 @@ def test_ranks_that_would_disagree_run_the_first_ranks_steps(monkeypatch, way):
     def run(rank, cost, broadcast):
         monkeypatch.setenv("ECHODRAFT_TOKEN_COST", cost)
         worker = Worker(monkeypatch, make_config(trim(way)))
-        group = SimpleNamespace(rank_in_group=rank, broadcast_object=broadcast)
-        worker.lengths._group = group
+        group = SimpleNamespace(world_size=2, rank_in_group=rank, broadcast_object=broadcast)
+        worker.trimmer._ranks = Ranks(group)
         add_copy(worker)
         add_noise(worker)
         return worker.run(20), worker.states.draft_tokens.tolist()
@@ -235,35 +236,42 @@ def test_the_warm_up_runs_untrimmed_and_leaves_nothing(monkeypatch):
 
 @pytest.mark.parametrize("shape", [Shape.UNIFORM, Shape.RAGGED, Shape.DEVICE])
 def test_the_warm_up_takes_the_sampler_the_rows_of_the_largest_real_step(monkeypatch, shape):
-    monkeypatch.setattr(trimmer, "get_max_chunk_logits", lambda vocab_size: 3 * SLOTS + 9)
+    monkeypatch.setattr(startup, "get_max_chunk_logits", lambda vocab_size: 3 * SLOTS + 9)
     worker = Worker(monkeypatch, make_config(), shape, serves=False)
     add_noise(worker)
     assert worker.run(1) == [[17]]
     for seed in range(1, SLOTS):
         add_noise(worker, seed)
-    [widths], max_rows = worker.run(1), worker.echodraft.trimmer.server.max_rows
+    [widths], max_rows = worker.run(1), worker.trimmer.server.max_rows
     assert max_rows < 17 * SLOTS
     assert widths == [17] * SLOTS if shape is Shape.UNIFORM else sum(widths) == max_rows
 
 
-@pytest.mark.parametrize("way", [Trimming.PIPELINE, Trimming.SCHEDULER])
-def test_requests_that_join_a_wide_step_keep_it_to_the_servers_rows(monkeypatch, way):
-    monkeypatch.setattr(trimmer, "get_max_chunk_logits", lambda vocab_size: 20)
-    ours = Worker(monkeypatch, make_config(), Shape.UNIFORM).echodraft.trimmer
-    ours.trimming, ours._last_length, names = way, 16, [*map(str, range(SLOTS))]
+@pytest.mark.parametrize("is_pipeline", [True, False])
+def test_requests_that_join_a_wide_step_keep_it_to_the_servers_rows(monkeypatch, is_pipeline):
+    monkeypatch.setenv("ECHODRAFT_TOKEN_COST", "0")
+    monkeypatch.setattr(startup, "get_max_chunk_logits", lambda vocab_size: 20)
+    worker = Worker(monkeypatch, make_config(), Shape.UNIFORM)
+    add_copy(worker, "0")
+    assert worker.run(3)[-1] == [17]
+    ours, names = worker.trimmer, [*map(str, range(SLOTS))]
+    if is_pipeline:
+        ours = PipelineTrimmer(worker, "", ours.server, longest=16, lag=1)
+        ours.start()
     scheduled = SimpleNamespace(
         scheduled_spec_decode_tokens={name: [-1] * 16 for name in names},
         num_scheduled_tokens=dict.fromkeys(names, 17),
         total_num_scheduled_tokens=17 * SLOTS,
         scheduled_new_reqs=[SimpleNamespace(req_id=name) for name in names[1:]],
-        planned_width=17,
     )
-    assert [*ours.trim(scheduled).num_scheduled_tokens.values()] == [8] * SLOTS
+    assert [*ours.trim(scheduled, planned_width=17).scheduled.num_scheduled_tokens.values()] == [
+        8
+    ] * SLOTS
 
 
 def test_the_profile_leaves_out_what_prepares_a_dummy_step(monkeypatch):
     worker = Worker(monkeypatch, make_config(), step_seconds=lambda rows: 0.1 + 0.01 * rows)
-    assert worker.lengths.planner.token_cost(1) == pytest.approx(0.09, abs=0.02)
+    assert worker.trimmer.loop.planner.token_cost(1) == pytest.approx(0.09, abs=0.02)
 
 
 @pytest.mark.usefixtures("fixed_cost")

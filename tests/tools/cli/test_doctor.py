@@ -95,10 +95,23 @@ def test_the_live_flags_file_is_checked(doctor, tmp_path):
 
 def test_a_nightly_build_may_be_tried_and_its_hooks_are_still_checked(doctor, pretend_installed):
     pretend_installed("vllm", "9.1.dev7")
-    assert "ECHODRAFT_CHECK_VERSION=0" in only_problem(doctor())
     report = doctor(ECHODRAFT_CHECK_VERSION=0)
     assert "this is vllm 9.1.dev7" in report["warnings"][0]
     assert "No module named 'vllm'" in only_problem(report)
+
+
+def test_a_newer_vllm_is_a_warning_and_a_newer_sglang_a_problem(
+    doctor, pretend_installed, monkeypatch
+):
+    monkeypatch.setattr(diagnosis, "_probe", lambda engine: {"device": "cpu", "backend": "host"})
+    pretend_installed("vllm", "9.1.dev7")
+    report = doctor()
+    [warning], [engine] = report["warnings"], report["engines"]
+    assert (report["problems"], engine["supported"]) == ([], False)
+    assert "without its hooks" in warning
+    assert "ECHODRAFT_CHECK_VERSION=0" in warning
+    pretend_installed("sglang", "9.1")
+    assert "this is sglang 9.1" in only_problem(doctor())
 
 
 def test_an_unsupported_release(doctor, pretend_installed):

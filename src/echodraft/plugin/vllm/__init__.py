@@ -1,15 +1,20 @@
-"""The vLLM plugin. Each vLLM process calls `register` before it reads its arguments."""
+"""The vLLM plugin. Each vLLM process calls `register` before it reads its arguments.
+
+The core (`config.method` and `worker.speculator`) drafts through vLLM's official speculator
+interface. On a supported release, hooks add trimming, scopes, predictions, seeds and metrics.
+"""
 
 import contextlib
 import logging
 from importlib import metadata
 from importlib.util import find_spec
-from typing import Any
 
 from echodraft.flags import FlagError, Flags, read_flags, settings
-from echodraft.plugin.releases import SUPPORTED
+from echodraft.plugin.releases import SUPPORTED, core_refusal, core_runs_alone
 
 METHOD = "echodraft"
+# On a release that is newer than the supported ones, the method becomes this one.
+CORE_METHOD = "echodraft-core"
 # With ECHODRAFT_JOINT=1, the method of a draft head becomes one of these.
 JOINT_METHODS = {
     "echodraft+eagle": "JointEagleConfig",
@@ -31,46 +36,31 @@ def register() -> None:
         )
         return
     with contextlib.suppress(FlagError):  # raised again if the method is used
-        flags = read_flags()
-        if flags.enabled and flags.npu:
-            _repair_libdevice()
-    register_speculative_method(METHOD, f"{__name__}.config.EchodraftConfig")
+        _repair_libdevice(read_flags())
+    register_speculative_method(METHOD, f"{__name__}.config.method.EchodraftConfig")
+    register_speculative_method(CORE_METHOD, f"{__name__}.config.method.CoreConfig")
     # A worker on another machine may not have the flag.
     for method, config in JOINT_METHODS.items():
-        register_speculative_method(method, f"{__name__}.joint_config.{config}")
-    if _may_want_joint_drafting():
-        from echodraft.plugin.vllm.hooks import JOINT_ARGUMENT_HOOKS, install_once
-
-        install_once(JOINT_ARGUMENT_HOOKS)
-
-
-def is_ours(vllm_config: Any) -> bool:
-    """Our hooks stay in a process, which may go on to start an engine that does not use them."""
-    spec = vllm_config.speculative_config
-    return spec is not None and (spec.custom_method == METHOD or head_steps(vllm_config) > 0)
+        register_speculative_method(method, f"{__name__}.config.joint.{config}")
+    # A bad flag must stop a server that asks for joint drafting, not leave the head on its own.
+    given = {setting.name: setting.value or setting.error for setting in settings()}
+    if given["ECHODRAFT"] and given["ECHODRAFT_JOINT"]:
+        _prepare_joint_drafting(check_version=bool(given["ECHODRAFT_CHECK_VERSION"]))
 
 
-def flags_of(vllm_config: Any) -> Flags:
-    """The flags of the process that read the command. Ray gives a worker another environment."""
-    flags: Flags = vllm_config.speculative_config.echodraft_flags
-    return flags
+def _prepare_joint_drafting(check_version: bool) -> None:
+    from echodraft.plugin.vllm import hooking, processes
+
+    if core_runs_alone("vllm", check_version):
+        raise core_refusal("joint drafting", "Unset ECHODRAFT_JOINT to run the draft head alone")
+    hooking.install(processes.JOINT_ARGUMENTS, Flags(joint=True))
 
 
-def head_steps(vllm_config: Any) -> int:
-    """The length of the draft head's own drafts, or 0 without joint drafting."""
-    return int(getattr(vllm_config.speculative_config, "head_steps", 0))
-
-
-def _may_want_joint_drafting() -> bool:
-    """A bad flag must then stop the server, and not just leave the head on its own."""
-    flags = {setting.name: setting.value or setting.error for setting in settings()}
-    return bool(flags["ECHODRAFT"] and flags["ECHODRAFT_JOINT"])
-
-
-def _repair_libdevice() -> None:
+def _repair_libdevice(flags: Flags) -> None:
     from vllm.platforms import current_platform
 
-    if current_platform.device_type == "npu" and find_spec("triton"):
-        from echodraft.plugin.vllm.hooks import LIBDEVICE_HOOKS, install_once
+    is_npu = flags.enabled and flags.npu and current_platform.device_type == "npu"
+    if is_npu and find_spec("triton"):
+        from echodraft.plugin.vllm import hooking, processes
 
-        install_once(LIBDEVICE_HOOKS)
+        hooking.install(processes.NPU, flags)

@@ -4,6 +4,10 @@ Its Triton kernels run in the interpreter. Streams and events do nothing, and gr
 and replayed, so the rig counts tokens truly. Its clock prices steps, and times nothing.
 """
 
+import gc
+
 
 def platform_class():
+    # vLLM has yet to import most of itself, and would spend much of that time collecting garbage.
+    gc.set_threshold(100_000)
     return "vllm_cpu_rig.platform.RigPlatform"

@@ -167,7 +167,7 @@ def _builder_class():
     builder = {"any": RigBuilder, "host": HostBuilder}.get(kind, UniformBuilder)
     if find_spec("echodraft") is None:  # as in the checks of our patches
         return builder
-    from echodraft.plugin.vllm.backends import BUILDERS
+    from echodraft.plugin.vllm.config.backends import BUILDERS
 
     row = {
         "host": "flash_attn.FlashAttentionMetadataBuilder",

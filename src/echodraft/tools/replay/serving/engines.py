@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from echodraft.plugin.sglang import graph_sizes as sglang
-from echodraft.plugin.vllm import sizing as vllm
+from echodraft.plugin.sglang.graphs import sizes as sglang
+from echodraft.plugin.vllm.config import sizing as vllm
+from echodraft.plugin.vllm.config.backends import BUILDERS
+from echodraft.plugin.vllm.config.capabilities import Facts, Feature, capabilities
 from echodraft.policy.shape import Server, Shape
 from echodraft.tools.replay.serving.architecture import Architecture
 from echodraft.tools.replay.serving.devices import Device
@@ -18,20 +20,24 @@ from echodraft.tools.replay.serving.sglang_facts import sglang_capabilities
 Engine = Literal["vllm", "sglang"]
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
-_RECURRENT_DRAFT_TOKENS, _SGLANG_STOCK_DRAFT_TOKENS = 3, 11
+_SGLANG_STOCK_DRAFT_TOKENS = 11
 # The rows of adaptive verification's default graphs: four sizes to a doubling.
 _ADAPTIVE_ROWS = (1, 2, 4, *(n << shift for shift in range(1, 7) for n in (4, 5, 6, 7)), 512)
 _MAX_LOGITS = 1 << 28  # of a step whose lengths vLLM sets on the device
+# The metadata builders that vLLM picks on each family of cards, without MLA and with it. Elsewhere
+# it picks FlashAttention 2, which does not declare device lengths, and Triton's MLA.
+_VLLM_BUILDERS = {
+    "hopper": ("FlashAttention", "FlashAttnMLA"),
+    "blackwell": ("FlashInfer", "FlashInferMLA"),
+    "rocm": ("RocmAttention", "AiterMLA"),
+}
 
 
 def default_shape(engine: Engine, device: Device, model: Architecture) -> Shape:
     """What the attention backend allows that the engine picks for this card and model."""
-    recent = device.family in ("hopper", "blackwell")
     if engine == "sglang":
         return sglang_capabilities(device, model).shape
-    if model.is_mla:
-        return {"blackwell": Shape.DEVICE, "hopper": Shape.RAGGED}.get(device.family, Shape.UNIFORM)
-    return Shape.DEVICE if recent or device.family == "rocm" else Shape.RAGGED
+    return capabilities(_vllm_facts(device, model)).shape
 
 
 def default_length(engine: Engine, device: Device, model: Architecture, shape: Shape) -> int:
@@ -39,11 +45,7 @@ def default_length(engine: Engine, device: Device, model: Architecture, shape: S
         if sglang_capabilities(device, model).pays_for_width or shape is Shape.FIXED:
             return _SGLANG_STOCK_DRAFT_TOKENS
         return sglang.DEFAULT_WIDTH - 1 - (device.family == "ascend")
-    if model.state_bytes:
-        return _RECURRENT_DRAFT_TOKENS
-    # For MLA, vLLM's default is as short as at a fixed shape.
-    server = vllm.default_server(Shape.FIXED if model.is_mla else shape, *_vllm_limits(device, 1))
-    return server.widths[-1] - 1
+    return capabilities(_vllm_facts(device, model, trims=shape is not Shape.FIXED)).draft_tokens
 
 
 def our_server(
@@ -88,6 +90,20 @@ def adaptive_server(model: Architecture, clients: int, length: int) -> Server:
         ragged_graphs={min(rows, most): min(rows, clients) for rows in _ADAPTIVE_ROWS},
         max_rows=_MAX_LOGITS // model.vocab_size,
     )
+
+
+def _vllm_facts(device: Device, model: Architecture, trims: bool = True) -> Facts:
+    """What the plugin would learn of `vllm serve` with its defaults."""
+    name = _VLLM_BUILDERS.get(device.family, ("FlashAttention", "TritonMLA"))[model.is_mla]
+    [row] = (row for key, row in BUILDERS.items() if key.endswith(f".{name}MetadataBuilder"))
+    on_device = row.reads_device_lengths and device.family in _VLLM_BUILDERS
+    has = {Feature.MLA: model.is_mla, Feature.RECURRENT: model.state_bytes}
+    features = frozenset(
+        each for each, holds in (has | {Feature.NO_TRIMMING: not trims}).items() if holds
+    )
+    requests, budget = _vllm_limits(device, 1)
+    host_only = () if on_device else (name,)
+    return Facts(features, budget, requests, host_only=host_only, backends=(row.support,))
 
 
 def _vllm_limits(device: Device, clients: int) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+"""What runs as vLLM reads its arguments. `capabilities`, `backends` and `sizing` need no engine."""

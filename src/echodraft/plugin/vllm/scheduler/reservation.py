@@ -1,0 +1,95 @@
+"""How long a draft the scheduler reserves: in its token budget, the KV cache and grammar masks.
+
+It would reserve the full length for every request, however little is verified.
+"""
+
+from collections.abc import Sequence
+from itertools import chain, takewhile
+
+import numpy as np
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from echodraft.plugin.live_flags import LiveValues
+from echodraft.plugin.vllm.config.facts import read_facts
+from echodraft.plugin.vllm.config.sizing import reserved_width, widest_within
+
+# The most of the token budget that decodes may take while a prefill is short of it.
+_DECODE_SHARE = 0.25
+_MAX_KV_USAGE = 0.9  # above it, a long draft's blocks could get a request preempted
+_MAX_MASKS = 1024  # of grammars in one step: the scheduler fills them one by one
+_NO_DRAFT = -1  # vLLM leaves the rows after this token unmasked
+
+
+class Reservation:
+    """A long draft gets only what neither a prefill nor another request wants.
+
+    Args:
+        widths: Those that a step may have.
+        max_draft: The flag, until live flags change it.
+    """
+
+    def __init__(self, scheduler: Scheduler, widths: Sequence[int], max_draft: int | None) -> None:
+        self._scheduler, self._widths, self._max_draft = scheduler, widths, max_draft
+        facts = read_facts(scheduler.vllm_config)
+        self._head_width = 1 + facts.head_steps  # which a head alone would always have
+        self._least = facts.least_width
+        self._length = widths[-1] - 1  # that the last step has set
+        self._grammars = 0  # the requests that had one in the last step
+
+    def before_step(self, live_flags: LiveValues | None) -> None:
+        """Shorten the drafts for prefills that have come since they were set."""
+        if live_flags is not None:
+            self._max_draft = live_flags.max_draft
+        if self._length < self._least:
+            return
+        scheduler = self._scheduler
+        free = scheduler.max_num_scheduled_tokens
+        chunked = (request for request in scheduler.running if request.is_prefill_chunk)
+        for request in chain(scheduler.waiting, scheduler.kv_holding_waiting, chunked):
+            free -= request.num_tokens - request.num_computed_tokens
+            if free <= 0:
+                break
+        length = max(self._width(free), self._head_width) - 1
+        if length < self._length:
+            for request in scheduler.running:
+                request.spec_token_ids = request.spec_token_ids[:length]
+
+    def after_step(self, scheduled: SchedulerOutput) -> None:
+        """Set how long the drafts for the next step may be."""
+        tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
+        budget = self._scheduler.max_num_scheduled_tokens
+        width = self._width(budget)
+        if (
+            self._scheduler.scheduler_config.async_scheduling
+            and scheduled.total_num_scheduled_tokens >= budget
+            and any(count > 1 for request, count in tokens.items() if request not in drafts)
+        ):  # so the budget has cut a prefill short
+            width = widest_within(self._widths, min(width, budget * _DECODE_SHARE / len(tokens)))
+        length = min(scheduled.num_spec_tokens_to_schedule, max(width, self._head_width) - 1)
+        if self._max_draft is not None:
+            length = min(length, self._max_draft)
+        scheduled.num_spec_tokens_to_schedule = self._length = length
+
+    def narrow_masks(self, masks: GrammarOutput | None, scheduled: SchedulerOutput) -> None:
+        """Keep only the masks of the widest draft that a request with a grammar verifies.
+
+        vLLM gives each request a mask for every row of the full width. At a large vocabulary, a few
+        hundred requests then move tens of megabytes between the forward pass and the sampler.
+        """
+        requests = masks.structured_output_request_ids if masks else []
+        self._grammars = len(requests)
+        if masks is None or not requests:
+            return
+        drafts = (scheduled.scheduled_spec_decode_tokens.get(each, ()) for each in requests)
+        needed = 1 + max(len([*takewhile(_NO_DRAFT.__ne__, draft)]) for draft in drafts)
+        width = next((width for width in self._widths if width >= needed), None)  # or the full one
+        words = masks.grammar_bitmask.shape[1]
+        kept = masks.grammar_bitmask.reshape(len(requests), -1, words)[:, :width]
+        masks.grammar_bitmask = np.ascontiguousarray(kept).reshape(-1, words)
+
+    def _width(self, free_tokens: int) -> int:
+        if self._scheduler.kv_cache_manager.usage > _MAX_KV_USAGE:
+            free_tokens = 0
+        width = reserved_width(self._widths, len(self._scheduler.running), free_tokens, self._least)
+        return widest_within(self._widths, min(width, _MAX_MASKS / max(self._grammars, 1)))

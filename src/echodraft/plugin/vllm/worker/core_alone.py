@@ -1,0 +1,58 @@
+"""The speculator on a release of vLLM that is newer than the supported ones, where no hook runs."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from typing_extensions import override
+
+from echodraft.plugin.releases import core_refusal
+from echodraft.plugin.vllm.config import backends
+from echodraft.plugin.vllm.worker.speculator import EchodraftSpeculator
+
+if TYPE_CHECKING:
+    from vllm.config import CUDAGraphMode, VllmConfig
+
+logger = logging.getLogger("vllm.echodraft")
+
+
+class CoreSpeculator(EchodraftSpeculator):
+    _has_started = False
+
+    @override
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        """This is the first call after the model has loaded. vLLM may make it twice."""
+        super().init_cudagraph_manager(cudagraph_mode)
+        if not self._has_started:
+            self._has_started = True
+            check_backends(self.vllm_config)
+            mode = "drafts are verified at full length, as in stock speculation (with no hook)"
+            logger.info("echodraft: %s", "; ".join([*self.description, mode]))
+
+    @override
+    def reset_state(self) -> None:
+        """Forget the warm-up's requests."""
+        self.drafter.clear_memory()
+
+
+def check_backends(config: VllmConfig) -> None:
+    """Refuse a backend that only the hooks would make right.
+
+    The context limit or the token budget can cut a draft short. A backend may then run that request
+    as a prefill, by a context length on the host that async scheduling overstates.
+    """
+    layers = config.compilation_config.static_forward_context.values()
+    in_use = {layer.get_attn_backend() for layer in layers if hasattr(layer, "get_attn_backend")}
+    if not in_use:
+        raise core_refusal("a model in which it finds no attention backend to check")
+    for backend in in_use:
+        builder = backends.unwrapped(backend.get_builder_cls())
+        if backend.is_ssm():
+            raise core_refusal(f"{builder.__name__}, whose states speculation can corrupt")
+        is_safe = backends.row_of(builder) and not backends.prefill_paths(builder)
+        if config.scheduler_config.async_scheduling and not is_safe:
+            raise core_refusal(
+                f"{builder.__name__} under async scheduling, where a draft may attend to stale KV",
+                "Pass --no-async-scheduling",
+            )

@@ -1,0 +1,192 @@
+"""The controller of a decode step: vLLM's model runner, with our part around each half.
+
+A step goes from `scheduler.scheduler` to `execute_model` and `sample_tokens` below, with the
+messages in `wire`. `trimmer` chooses how much of each draft to verify, and `speculator` drafts.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from typing_extensions import override
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
+
+from echodraft.plugin.metrics import Counts
+from echodraft.plugin.vllm import wire
+from echodraft.plugin.vllm.worker import startup
+from echodraft.plugin.vllm.worker.graphs import prepare_builders
+from echodraft.plugin.vllm.worker.host_copies import HostCopies
+from echodraft.plugin.vllm.worker.speculator import EchodraftSpeculator
+from echodraft.plugin.vllm.worker.step import WorkerStep
+from echodraft.plugin.vllm.worker.trimmer import Untrimmed
+
+
+class EchodraftRunner(GPUModelRunner):
+    """Every pipeline stage has one, and the last alone has a speculator.
+
+    Attributes:
+        step: The step in hand, from `execute_model` until the next.
+    """
+
+    speculator: EchodraftSpeculator | None
+    step: WorkerStep
+
+    # A step.
+
+    @override
+    def execute_model(
+        self,
+        scheduler_output: SchedulerOutput,
+        intermediate_tensors: Any = None,
+        dummy_run: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """The first half: shorten the last step's drafts, and run the model over what is left."""
+        note = wire.note_in(scheduler_output)
+        if note.live_flags is not None:
+            self.trimmer.set_limits(note.live_flags)
+        if self.speculator is not None:
+            self.speculator.scopes = note.scopes
+        if dummy_run:
+            self.step = self.trimmer.trim_dummy(scheduler_output)
+        elif scheduler_output.total_num_scheduled_tokens:
+            self.step = self.trimmer.trim(scheduler_output, note.planned_width)
+        else:  # it only ends requests, or moves KV
+            return super().execute_model(
+                scheduler_output, intermediate_tensors, False, *args, **kwargs
+            )
+        with self._device_shares_out(self.step.device_total):
+            return super().execute_model(
+                self.step.scheduled, intermediate_tensors, dummy_run, *args, **kwargs
+            )
+
+    @override
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        """The second half: accept what the model agrees with, draft anew, and report."""
+        speculator, state = self.speculator, self.execute_model_state
+        if speculator is None or state is None:
+            return super().sample_tokens(grammar_output)
+        batch = state.input_batch
+        # The host has this copy once it has the step's output, whose copy is queued later.
+        from_head = self.host_copies.to_numpy(speculator.head_tokens_in(batch))
+        speculator.orders = self.trimmer.orders(batch, state.num_spec_tokens_to_schedule)
+        output: Any = super().sample_tokens(grammar_output)  # verifies, then calls `propose`
+        self.trimmer.launched(self.step, batch, speculator.drafts)
+
+        skipped = batch.num_reqs * speculator.skipped_head
+        counts = Counts(rows=self.step.rows, steps_with_head_skipped=skipped)
+        gauges, next_width = self.trimmer.gauges(self.step), self.trimmer.next_width(batch)
+        # With `enable_kv_checksum`, vLLM wraps the output in one that also waits for the checksums.
+        result = getattr(output, "output", output).model_runner_output
+        wire.send_to_scheduler(result, wire.Report(counts, gauges, next_width, from_head))
+        return output
+
+    # What vLLM calls within a step.
+
+    @override
+    def gather_batch_req_state(self, *args: Any) -> tuple[BatchReqState | None, int | None]:
+        """vLLM would prefer a graph of one width to a variable-length one with fewer rows."""
+        state, width = super().gather_batch_req_state(*args)
+        return state, None if self.step.is_ragged else width
+
+    @override
+    def prepare_inputs(
+        self,
+        scheduler_output: SchedulerOutput,
+        batch_req_state: BatchReqState,
+        batch_desc: BatchExecutionDescriptor,
+        *args: Any,
+    ) -> InputBatch:
+        """This is the first call that knows which graph the step replays."""
+        if self._needs_exact_lengths and self.step.has_unequal_drafts():
+            self._wait_for_context_lengths(batch_req_state)
+        batch = super().prepare_inputs(scheduler_output, batch_req_state, batch_desc, *args)
+        prepare_builders(self.cudagraph_manager, is_ragged=not batch_desc.uniform_token_count)
+        if batch_desc.max_query_len:
+            # FlashAttention 3 schedules by this bound, and its kernel has the graph's.
+            batch.max_query_len = batch_desc.max_query_len
+        self.step.count_rows(batch_req_state, batch_desc)
+        return batch
+
+    @override
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        """An async scheduler takes the drafts of the step in hand, to make its grammar masks."""
+        drafts = super().take_draft_token_ids()
+        if drafts is not None and self.scheduler_config.async_scheduling:
+            for request, token_ids in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
+                del token_ids[self.step.lengths.get(request, len(token_ids)) :]
+        return drafts
+
+    @override
+    def _remove_request(self, req_id: str) -> bool:
+        if (index := self.req_states.req_id_to_index.get(req_id)) is not None:
+            self.trimmer.forget(index)
+        return super()._remove_request(req_id)
+
+    @contextmanager
+    def _device_shares_out(self, total: int | None) -> Iterator[None]:
+        """Lend vLLM our manager of adaptive verification, for a step that has only a total."""
+        vllms_own, ours = self.adaptive_verification, self.trimmer.device_lengths
+        if ours is not None and self.rejection_sampler is not None:
+            # The sampler reads this in the second half, for the rows of each request's logprobs.
+            self.rejection_sampler.enable_adaptive_verification = total is not None
+        if ours is not None and total is not None:
+            self.adaptive_verification, ours.total = ours, total
+        prepare_builders(self.cudagraph_manager, is_ragged=True)
+        try:
+            yield
+        finally:
+            self.adaptive_verification = vllms_own
+            prepare_builders(self.cudagraph_manager, is_ragged=False)
+
+    def _wait_for_context_lengths(self, state: BatchReqState) -> None:
+        """Under async scheduling the host counts the drafts of the step in flight as accepted.
+
+        A backend that takes one width, such as most of MLA's, sends a decode of another width down
+        its prefill path, which reads those counts. The request would then attend to stale KV. Only
+        a step that we do not trim has such widths: the context limit or the budget cuts a draft.
+        """
+        with gpu_sync_allowed():
+            computed = self.req_states.num_computed_tokens.gpu.cpu().numpy()
+        rows = state.idx_mapping_np
+        self.req_states.num_computed_tokens_np[rows] = computed[rows]
+
+    # Start-up, in the order of the calls.
+
+    def set_up(self) -> None:
+        """In place of `__init__`, since vLLM has built the runner."""
+        startup.check_other_instances(self.vllm_config)
+        self.host_copies = HostCopies(self.device)
+        self.trimmer = Untrimmed(self, "the model has no KV cache")
+        self._needs_exact_lengths = False
+
+    @override
+    def initialize_kv_cache(
+        self, kv_cache_config: KVCacheConfig, is_profiling: bool = False, *args: Any, **kwargs: Any
+    ) -> None:
+        """It makes the attention backends and the graph manager. vLLM also calls it to measure the
+        graphs' memory, and so reserves that of ours too."""
+        with startup.loaded_facts(self, kv_cache_config) as facts:
+            super().initialize_kv_cache(kv_cache_config, is_profiling, *args, **kwargs)
+        self.trimmer, self._needs_exact_lengths = startup.choose_shape(self, facts, is_profiling)
+
+    def start_serving(self) -> Sequence[int]:
+        if self.speculator is not None:
+            # vLLM calls `reset_state` before the last of its warm-up's requests.
+            self.speculator.drafter.clear_memory()
+        self.trimmer.start()
+        return self.trimmer.widths
+
+    @override
+    def capture_model(self, **kwargs: Any) -> int:
+        graph_bytes = super().capture_model(**kwargs)
+        if self.trimmer.device_lengths is not None:
+            self.trimmer.device_lengths.warmup_budget_kernel()
+        return graph_bytes

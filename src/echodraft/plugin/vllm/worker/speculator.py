@@ -1,0 +1,194 @@
+"""The speculator. This is the core's half in the worker, and it needs no hook.
+
+It uses vLLM's official interface, `BaseSpeculator`, and what that passes to it. Under the hooks,
+the runner sets `scopes` and `orders` in each step. Without them, both keep their first values.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from typing_extensions import override
+from vllm.distributed import get_tp_group
+from vllm.triton_utils import HAS_TRITON
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+from echodraft.drafting.backend import DeviceDrafts, HeadDrafts
+from echodraft.drafting.config import MAX_VOCAB_SIZE, ServerConfig
+from echodraft.drafting.scopes import Throwaway
+from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.memory import describe_memory, shared_preload
+from echodraft.plugin.ranks import Ranks
+from echodraft.plugin.readback import Readback
+from echodraft.plugin.vllm.config.method import tokenizer_of
+from echodraft.plugin.vllm.wire import settings_of, spec_of
+from echodraft.plugin.vllm.worker.drafter import RunnerDrafter
+
+if TYPE_CHECKING:
+    from vllm.config import CUDAGraphMode, VllmConfig
+    from vllm.v1.core.sched.output import NewRequestData
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.states import RequestState
+
+
+class DraftOrders(NamedTuple):
+    """How a step drafts."""
+
+    limit: int  # the longest draft
+    # Where we do not trim, the drafter skips only the hopeless tokens. `None` leaves it out.
+    token_cost: float | None = 0.01
+    head_steps: int = 0  # the tokens that a draft head should draft
+    clock: Readback | None = None  # which times the drafting, for the planner
+
+
+def choose_backend(asked: str | None, device_type: str) -> str:
+    if asked == "triton" and not HAS_TRITON:
+        raise StartupError("vLLM found no working Triton here: set ECHODRAFT_BACKEND=host")
+    return asked or ("triton" if HAS_TRITON and device_type == "cuda" else "host")
+
+
+class EchodraftSpeculator(BaseSpeculator):
+    """Drafts from 0 to K tokens for each request.
+
+    Rows past a draft's end hold token 0. If one is verified, it is as a draft like any other, so
+    no choice of lengths can change the output.
+
+    Attributes:
+        scopes: Those of the requests that join in this step. Any other request is kept apart.
+        drafts: What the drafter made in the last step, if it ran.
+        skipped_head: Whether a sure copy saved a draft head's later passes in the last step.
+        drawn: [max_num_reqs, K]: the draft tokens that a draft head drew at random, if it may.
+        num_valid_draft_tokens: [max_num_reqs], on the device: each request's last draft length.
+        draft_token_confidence_probs: [requests, K], for vLLM's adaptive verification.
+        enable_adaptive_verification: Whether the command asked for that, so that vLLM trims.
+    """
+
+    drafts: DeviceDrafts | None = None
+    skipped_head = False
+    drawn: torch.Tensor | None = None
+
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
+        settings, spec = settings_of(vllm_config), spec_of(vllm_config)
+        flags, length = settings.flags, spec.num_speculative_tokens
+        self.vllm_config, self._req_states = vllm_config, req_states
+        self._ranks = Ranks(get_tp_group())
+        self._ranks.require_same_flags(flags)
+        self.scopes: Mapping[str, str] = {}
+        self.orders = DraftOrders(0 if flags.max_draft == 0 else length)
+        self.enable_adaptive_verification = spec.enable_adaptive_verification
+
+        backend, steps = choose_backend(flags.backend, device.type), settings.head_steps
+        config = ServerConfig(
+            max_draft_tokens=length,
+            memory_mb=flags.memory_mb,
+            vocab_size=min(req_states.vocab_size, MAX_VOCAB_SIZE),
+            share=flags.share,
+        )
+        tokenizer = partial(tokenizer_of, vllm_config.model_config)
+        preload = shared_preload(flags, tokenizer, self._ranks)
+        context = 1 if settings.has_hooks and _is_context_fitted_later(vllm_config) else None
+        self.drafter = RunnerDrafter(backend, config, req_states, preload, steps > 0, context)
+        shape = req_states.max_num_reqs, length
+        self.num_valid_draft_tokens = torch.zeros(shape[0], dtype=torch.int32, device=device)
+        self._no_confidences = torch.zeros(shape, device=device)
+        self.draft_token_confidence_probs = self._no_confidences
+        self._no_drafts = torch.zeros(shape, dtype=torch.int64, device=device)
+        # The first broadcast builds a communicator, whose memory vLLM must see as it profiles.
+        self._ranks.overwrite([self._no_drafts])
+        head = f" with {steps} steps of the {spec.method} head," if steps else ""
+        self._summary = (
+            f"up to {length} draft tokens{head} on the {backend} backend, token cost "
+            f"{'measured' if flags.token_cost is None else flags.token_cost}, "
+            f"{describe_memory(flags, preload)}"
+        )
+
+    @override
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        scope = self.scopes.get(new_req_data.req_id) or Throwaway(secrets.token_hex(16))
+        self.drafter.start(req_index, new_req_data, scope)
+        self.num_valid_draft_tokens[req_index].zero_()
+
+    @override
+    @torch.inference_mode()
+    def propose(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: object,
+        slot_mappings: object,
+        last_hidden_states: object,
+        aux_hidden_states: object,
+        num_sampled: torch.Tensor,
+        *_: Any,
+        dummy_run: bool = False,
+        num_speculative_tokens: int | None = None,
+        **__: Any,
+    ) -> torch.Tensor:
+        """Returns [requests, K] token ids. The scheduler has room for `num_speculative_tokens`."""
+        if dummy_run:
+            return self._no_drafts[: input_batch.num_reqs]
+        if (drafts := self._draft(input_batch, num_sampled, num_speculative_tokens)) is not None:
+            return drafts.tokens
+        self.num_valid_draft_tokens.index_fill_(0, input_batch.idx_mapping, 0)
+        return self._no_drafts[: input_batch.num_reqs].zero_()  # vLLM may have written -1 into it
+
+    def _draft(
+        self,
+        batch: InputBatch,
+        num_sampled: torch.Tensor,
+        room: int | None,
+        head: HeadDrafts | None = None,
+    ) -> DeviceDrafts | None:
+        """Returns `None` if the orders are not to draft."""
+        limit, token_cost, _, clock = self.orders
+        limit = limit if room is None else min(limit, room)
+        self.drafter.count_new_tokens(batch)
+        self.drafts, self.draft_token_confidence_probs = None, self._no_confidences
+        if not limit or token_cost is None:
+            return None
+        if clock is not None:
+            clock.begin_drafting()
+        self.drafts = self.drafter.propose(batch, num_sampled, token_cost, limit, head)
+        self._ranks.overwrite(self.drafts)
+        self.num_valid_draft_tokens.index_copy_(0, batch.idx_mapping, self.drafts.lengths)
+        self.draft_token_confidence_probs = self.drafts.confidences
+        if clock is not None:
+            clock.end_drafting()
+        return self.drafts
+
+    def head_tokens_in(self, batch: InputBatch) -> torch.Tensor | None:
+        """[requests, K]: which tokens of the drafts that `batch` verifies are a draft head's."""
+        return None
+
+    @override
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        """The drafter's graphs depend on none of the target's. They do depend on the context."""
+        self.fit_context()
+
+    def fit_context(self) -> None:
+        """vLLM may have fitted the context to its memory."""
+        self.drafter.fit_context(self._req_states.max_model_len)
+
+    @override
+    def capture(self) -> None:
+        self.drafter.backend.capture()
+
+    @property
+    def description(self) -> tuple[str, str]:
+        """Clauses for the start-up line."""
+        return self._summary, f"{self.drafter.device_bytes / 2**20:.0f} MiB of device memory in all"
+
+
+def _is_context_fitted_later(config: VllmConfig) -> bool:
+    """With `--max-model-len -1`, vLLM lowers the context to fit what its profile leaves free.
+
+    An extensible KV cache is then measured again after the warm-up. So the drafter's token history,
+    which takes gigabytes at a model's full context, can stay out of the profile.
+    """
+    is_fitted = config.model_config.original_max_model_len == -1
+    return is_fitted and bool(config.cache_config.enable_extensible_kv_cache)

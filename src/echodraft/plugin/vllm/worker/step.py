@@ -1,0 +1,86 @@
+"""The step that a worker has in hand. The scheduler counts a dropped draft row as rejected."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from vllm.config.compilation import CUDAGraphMode
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.model_runner import BatchReqState
+
+from echodraft.policy.shape import Graph, Step
+
+
+@dataclass
+class WorkerStep:
+    """The trimmer makes it, and the runner adds the last two attributes once it knows the graph.
+
+    Attributes:
+        scheduled: What vLLM is to run.
+        lengths: The most draft tokens that each request verifies, where we have set them.
+        device_total: The draft tokens that the device is to share out among the requests, if any.
+        is_ragged: Whether the step is to replay no graph of one width, whatever its widths.
+        rows: Those that the model computes for decoding requests, padding included.
+        decode: The forward pass as the planner prices it, if it only decodes.
+    """
+
+    scheduled: SchedulerOutput
+    lengths: Mapping[str, int] = field(default_factory=dict)
+    device_total: int | None = None
+    is_ragged: bool = False
+    rows: int = 0
+    decode: Step | None = None
+
+    def has_unequal_drafts(self) -> bool:
+        return len(set(scheduled_drafts(self.scheduled).values())) > 1
+
+    def count_rows(self, state: BatchReqState, graph: BatchExecutionDescriptor) -> None:
+        widths, padded = state.num_scheduled_tokens, max(graph.num_tokens, state.num_tokens)
+        if state.has_prefill:  # decodes and prefills share the padding
+            prefill_rows = int(widths[state.is_prefilling_np].sum())
+            self.rows = round(padded * max(1 - prefill_rows / state.num_tokens, 0))
+            return
+        width = None if self.is_ragged or widths.min() < widths.max() else int(widths[0])
+        self.rows, self.decode = padded, Step(len(widths), padded, width, kind_of(graph))
+
+
+def kind_of(graph: BatchExecutionDescriptor) -> Graph:
+    if graph.cg_mode is CUDAGraphMode.FULL:
+        return Graph.UNIFORM if graph.uniform_token_count else Graph.RAGGED
+    return Graph.PIECEWISE if graph.cg_mode is CUDAGraphMode.PIECEWISE else Graph.NONE
+
+
+def scheduled_drafts(scheduled: SchedulerOutput) -> dict[str, int]:
+    """The draft tokens of each request that decodes.
+
+    The token budget or the context limit may have left one a shorter draft than the rest, or none.
+    """
+    drafts = scheduled.scheduled_spec_decode_tokens
+    new = {request.req_id for request in scheduled.scheduled_new_reqs}
+    return {
+        request: tokens - 1
+        for request, tokens in scheduled.num_scheduled_tokens.items()
+        if request in drafts or (tokens == 1 and request not in new)
+    }
+
+
+def cut(scheduled: SchedulerOutput, lengths: Mapping[str, int]) -> SchedulerOutput:
+    """A copy with drafts of at most `lengths`: a scheduler in this process needs the original."""
+    shorter = copy.copy(scheduled)
+    shorter.num_scheduled_tokens = dict(scheduled.num_scheduled_tokens)
+    # An emptied draft keeps its key, without which vLLM would count it at full length.
+    shorter.scheduled_spec_decode_tokens = {}
+    for request, token_ids in scheduled.scheduled_spec_decode_tokens.items():
+        kept = shorter.scheduled_spec_decode_tokens[request] = token_ids[: lengths.get(request)]
+        shorter.num_scheduled_tokens[request] -= len(token_ids) - len(kept)
+    shorter.total_num_scheduled_tokens = sum(shorter.num_scheduled_tokens.values())
+    return shorter
+
+
+def reshape_dummy(scheduled: SchedulerOutput, requests: int, rows: int) -> SchedulerOutput:
+    """A dummy step with `rows` spread evenly over `requests`."""
+    dummy = copy.copy(scheduled)
+    dummy.num_scheduled_tokens = {f"_dummy_{i}": (rows + i) // requests for i in range(requests)}
+    dummy.total_num_scheduled_tokens = rows
+    return dummy

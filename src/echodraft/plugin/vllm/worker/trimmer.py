@@ -1,0 +1,306 @@
+"""Choose how much of each draft a step verifies. No choice can change the output.
+
+A server has one of three trimmers: `Untrimmed`, `LocalTrimmer` or `PipelineTrimmer`. All
+tensor-parallel ranks make the same calls, and follow the plans of the first.
+"""
+
+from __future__ import annotations
+
+import logging
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from typing_extensions import override
+from vllm.distributed import get_tp_group
+from vllm.utils.torch_utils import PIN_MEMORY
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from echodraft.drafting.backend import DeviceDrafts
+from echodraft.plugin.live_flags import LiveValues
+from echodraft.plugin.ranks import Ranks
+from echodraft.plugin.readback import Readback
+from echodraft.plugin.vllm.config.facts import ranks_run_in_step
+from echodraft.plugin.vllm.config.sizing import widest_within
+from echodraft.plugin.vllm.wire import settings_of
+from echodraft.plugin.vllm.worker.data_parallel import Vote, agree_on_width
+from echodraft.plugin.vllm.worker.device_lengths import DeviceLengths
+from echodraft.plugin.vllm.worker.profiling import time_dummy_step
+from echodraft.plugin.vllm.worker.speculator import DraftOrders
+from echodraft.plugin.vllm.worker.step import WorkerStep, cut, reshape_dummy, scheduled_drafts
+from echodraft.policy.candidates import Candidate
+from echodraft.policy.forecast import FINISHED
+from echodraft.policy.gauges import Gauges
+from echodraft.policy.loop import PlanLoop
+from echodraft.policy.planner import Planner
+from echodraft.policy.profile import take_profile
+from echodraft.policy.shape import Server, Shape
+
+if TYPE_CHECKING:
+    from echodraft.plugin.vllm.worker.runner import EchodraftRunner
+
+logger = logging.getLogger("vllm.echodraft")
+
+_STEPS_PER_GAUGES = 16  # from one report of the planner's estimates to the next
+
+
+class Untrimmed:
+    """Every draft is verified at the length that the scheduler gave it, unless vLLM trims.
+
+    Attributes:
+        mode: Words for the log.
+        widths: Those that a step may have, if we set them.
+    """
+
+    widths: Sequence[int] = ()
+    device_lengths: DeviceLengths | None = None
+
+    def __init__(self, runner: EchodraftRunner, mode: str) -> None:
+        self._runner, self.mode = runner, mode
+        self._settings = settings_of(runner.vllm_config)
+        self._max_draft = self._longest = runner.vllm_config.num_speculative_tokens
+        self._limits: LiveValues | None = None  # until the warm-up is over
+
+    def start(self) -> None:
+        """Call it once the warm-up is over, on all ranks."""
+        flags = self._settings.flags
+        self._apply(LiveValues(flags.max_draft, flags.token_cost))
+
+    def set_limits(self, limits: LiveValues) -> None:
+        """Take the live flags. The buffers and graphs stay as start-up made them."""
+        if limits == self._limits:
+            return
+        self._apply(limits)
+        if self._runner.speculator is None:  # the last pipeline stage speaks for all
+            return
+        if (limits.max_draft or 0) > self._longest:
+            message = "echodraft: ECHODRAFT_MAX_DRAFT=%d acts as %d, which start-up made room for"
+            logger.warning(message, limits.max_draft, self._longest)
+        if limits.token_cost is not None and not self.widths:
+            logger.warning("echodraft: ECHODRAFT_TOKEN_COST has no effect: %s", self.mode)
+
+    def _apply(self, limits: LiveValues) -> None:
+        self._limits, asked = limits, limits.max_draft
+        self._max_draft = self._longest if asked is None else min(asked, self._longest)
+
+    def trim(self, scheduled: SchedulerOutput, planned_width: int | None) -> WorkerStep:
+        return WorkerStep(scheduled)
+
+    def trim_dummy(self, scheduled: SchedulerOutput) -> WorkerStep:
+        return WorkerStep(scheduled)
+
+    def orders(self, batch: InputBatch, reserved: int) -> DraftOrders:
+        """How to draft. `reserved` is the longest draft that the scheduler has room for."""
+        return DraftOrders(min(reserved, self._max_draft), head_steps=self._settings.head_steps)
+
+    def launched(self, step: WorkerStep, batch: InputBatch, drafts: DeviceDrafts | None) -> None:
+        """The step has been queued on the device, and so has the drafting for the next."""
+
+    def forget(self, index: int) -> None:
+        """The request at this index has left."""
+
+    def gauges(self, step: WorkerStep) -> Gauges:
+        return Gauges()
+
+    def next_width(self, batch: InputBatch) -> int | None:
+        """The width that the scheduler is to pass on for the next step of these requests."""
+        return None
+
+
+class LocalTrimmer(Untrimmed):
+    """The worker plans each step just before it runs the step.
+
+    Args:
+        server: The steps that the planner may choose.
+        longest: The longest draft.
+        lag: How many steps may be unfinished when the next is planned. With 0 the host waits for
+            the drafts. Otherwise it plans by a forecast from earlier drafts.
+        blind: As in `PlanLoop`.
+
+    Attributes:
+        loop: Exists once the warm-up is over, on the stage that drafts.
+    """
+
+    def __init__(
+        self,
+        runner: EchodraftRunner,
+        mode: str,
+        server: Server,
+        longest: int,
+        lag: int,
+        blind: bool = False,
+    ) -> None:
+        super().__init__(runner, mode)
+        self.server, self.widths, self.lag, self._blind = server, server.widths, lag, blind
+        self._max_draft = self._longest = longest
+        assert server.max_rows is not None
+        self._max_rows = server.max_rows
+        if server.shape is Shape.DEVICE and lag:
+            self.device_lengths = DeviceLengths(runner)
+        self._ranks = Ranks(get_tp_group())
+        self._in_step = ranks_run_in_step(runner.vllm_config)
+        # Variable-length graphs take ranks of any widths, and so does a server with no graphs.
+        has_graphs = not runner.vllm_config.model_config.enforce_eager
+        self._votes = self._in_step and has_graphs and server.shape is not Shape.DEVICE
+        self.loop: PlanLoop | None = None
+        self._clock: Readback | None = None  # on the rank that plans
+        self._timed: Candidate | None = None
+        self._decodes = 0
+
+    @override
+    def trim(self, scheduled: SchedulerOutput, planned_width: int | None) -> WorkerStep:
+        is_warm_up = self._limits is None
+        if is_warm_up or scheduled.scheduled_new_reqs:
+            # The warm-up's requests, and those that join with one token to go, have the full width.
+            drafts = scheduled.scheduled_spec_decode_tokens
+            scheduled = cut(scheduled, dict.fromkeys(drafts, self._longest))
+        if is_warm_up:
+            return WorkerStep(self._fit_warm_up(scheduled))
+        limits = scheduled_drafts(scheduled)
+        prefill_rows = scheduled.total_num_scheduled_tokens - len(limits) - sum(limits.values())
+        plan: list[int] | int = [0] * len(limits)
+        if any(limits.values()):
+            plan = self._plan(limits, prefill_rows, planned_width)
+        if isinstance(plan, int):
+            lengths = dict.fromkeys(limits, min(plan, self._longest))
+            return WorkerStep(scheduled, lengths, device_total=plan, is_ragged=True)
+        if self.server.shape is Shape.UNIFORM:
+            plan = [self._one_width(plan, limits, prefill_rows) - 1] * len(limits)
+        lengths = dict(zip(limits, plan, strict=True))
+        return WorkerStep(cut(scheduled, lengths), lengths)
+
+    @override
+    def orders(self, batch: InputBatch, reserved: int) -> DraftOrders:
+        orders = super().orders(batch, reserved)
+        if self.loop is None or not orders.limit:
+            return orders
+        token_cost, head_steps = self._ranks.on_first(self.loop.orders, batch.idx_mapping_np)
+        return DraftOrders(orders.limit, token_cost, head_steps, self._clock)
+
+    @override
+    def launched(self, step: WorkerStep, batch: InputBatch, drafts: DeviceDrafts | None) -> None:
+        if self.device_lengths is not None:
+            self.device_lengths.set_confidences(batch.idx_mapping, drafts)
+        if self.loop is not None and self._clock is not None:
+            wait = self._clock.end_step(None if drafts is None else drafts.probabilities)
+            self.loop.launched(batch.idx_mapping_np, step.decode, wait, drafted=drafts is not None)
+
+    @override
+    def forget(self, index: int) -> None:
+        if self.loop is not None:
+            self.loop.forget(index)
+
+    @override
+    def gauges(self, step: WorkerStep) -> Gauges:
+        if self.loop is None or step.decode is None:
+            return Gauges()
+        is_due, self._decodes = self._decodes % _STEPS_PER_GAUGES == 0, self._decodes + 1
+        return self.loop.gauges(step.decode.batch_size) if is_due else Gauges()
+
+    def _plan(
+        self, limits: dict[str, int], prefill_rows: int, planned_width: int | None
+    ) -> list[int] | int:
+        """Each request's draft length, or else a total for the device to share out."""
+        usual = statistics.median_high(length for length in limits.values() if length)
+        return self._ranks.on_first(self._ask_planner, limits, prefill_rows, usual)
+
+    def _ask_planner(
+        self, request_ids: Iterable[str], prefill_rows: int, max_draft: int
+    ) -> list[int] | int:
+        assert self.loop is not None
+        running = self._runner.req_states.req_id_to_index  # a request that joins has no draft
+        indices = np.array([running.get(request, FINISHED) for request in request_ids], np.intp)
+        plan = self.loop.plan(indices, prefill_rows, max_draft)
+        return int(plan.draft_tokens) if plan.lengths is None else [*map(int, plan.lengths)]
+
+    def _one_width(self, plan: list[int], limits: dict[str, int], prefill_rows: int) -> int:
+        widest = 1 + min(limits.values(), default=0)
+        # A width with no graph may also cost a backend new buffers.
+        width = widest_within(self.widths, min(1 + max(plan, default=0), widest))
+        if not self._votes:
+            return width
+        vote = Vote(len(limits), width, widest, prefill_rows > 0)
+        return agree_on_width(vote, self.widths) or width
+
+    # Start-up, and steps with no requests.
+
+    @override
+    def start(self) -> None:
+        runner, flags = self._runner, self._settings.flags
+        if runner.speculator is not None:
+            cost = None if flags.live_flags else flags.token_cost  # the file may go back to auto
+            planner = Planner(
+                self.server,
+                take_profile(self.server, self._time) if cost is None else cost,
+                runner.max_num_reqs,
+                lagged=self.lag > 0,
+                head_steps=self._settings.head_steps,
+            )
+            in_flight = runner.vllm_config.max_concurrent_batches - 1
+            self.loop = PlanLoop(planner, in_flight, self.lag, blind=self._blind)
+            if self._ranks.is_first:
+                shape = runner.max_num_reqs, runner.vllm_config.num_speculative_tokens
+                copying = runner.host_copies.copying
+                self._clock = Readback(shape, in_flight, runner.device, PIN_MEMORY, copying)
+        super().start()
+
+    @override
+    def _apply(self, limits: LiveValues) -> None:
+        super()._apply(limits)
+        if self.loop is not None:
+            self.loop.planner.set_limits(*limits)
+
+    @override
+    def trim_dummy(self, scheduled: SchedulerOutput) -> WorkerStep:
+        """A step of the profile, or that of an idle data-parallel rank."""
+        if self._timed is not None:
+            step, draft_tokens = self._timed
+            scheduled = reshape_dummy(scheduled, step.batch_size, step.batch_size + draft_tokens)
+            return WorkerStep(scheduled, is_ragged=step.width is None)
+        if self._limits is not None and self._in_step:
+            width = agree_on_width(Vote(), self.widths) if self._votes else None
+            scheduled = reshape_dummy(scheduled, 1, width or 1)
+        return WorkerStep(scheduled)
+
+    def _fit_warm_up(self, scheduled: SchedulerOutput) -> SchedulerOutput:
+        """It must run the shapes that it asks for, or their kernels would compile in service. But
+        vLLM keeps as much memory free as it took, so it gets the rows of the largest real step."""
+        drafts = scheduled.scheduled_spec_decode_tokens
+        if len(drafts) + sum(map(len, drafts.values())) <= self._max_rows:
+            return scheduled
+        widths = [(self._max_rows + index) // len(drafts) for index in range(len(drafts))]
+        if self.server.shape is Shape.UNIFORM:
+            widths = [min(w for w in self.widths if w >= widths[-1])] * len(drafts)
+        return cut(scheduled, {r: max(w - 1, 0) for r, w in zip(drafts, widths, strict=True)})
+
+    @torch.inference_mode()
+    def _time(self, candidate: Candidate) -> float:
+        self._timed = candidate
+        try:
+            return time_dummy_step(self._runner, candidate.step.rows)
+        finally:
+            self._timed = None
+
+
+class PipelineTrimmer(LocalTrimmer):
+    """Only the last stage holds the drafts. It plans one width as soon as it has launched a step,
+    and the scheduler tells every stage when those requests next run."""
+
+    @override
+    def next_width(self, batch: InputBatch) -> int | None:
+        if self.loop is None:
+            return None
+        plan = self._ranks.on_first(self._ask_planner, batch.req_ids, 0, self._longest)
+        assert isinstance(plan, list)
+        return 1 + sum(plan) // batch.num_reqs
+
+    @override
+    def _plan(
+        self, limits: dict[str, int], prefill_rows: int, planned_width: int | None
+    ) -> list[int]:
+        # The width was planned for fewer requests if some have joined since.
+        fitting = widest_within(self.widths, self._max_rows // len(limits))
+        return [min(planned_width or fitting, fitting, 1 + self._max_draft) - 1] * len(limits)
