@@ -129,4 +129,5 @@ def test_drafts_and_timings_reach_the_planner_late(lag):
         real = getattr(method.planner, name)
         setattr(method.planner, name, lambda *a, f=real, n=name, **k: calls.append(n) or f(*a, **k))
     serve(method, [[turn(range(99), range(99))]], 1, seconds)
-    assert calls[: lag + 3] == ["plan"] * lag + ["record", "plan", "observe"]
+    # A step's time comes with the drafts that follow it, so one plan later than its own drafts.
+    assert calls[: lag + 5] == ["plan"] * lag + ["record", "plan", "record", "observe", "plan"]
