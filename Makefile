@@ -63,7 +63,9 @@ test-all: SELECT :=
 test-all: SUITES += check-patches test-tritons check-install
 test-all: test  ## The same, with all that is slow
 
-test-fast: lint  ## Lint and the tests that need no engine
+# As a prerequisite, lint would send these tests to the back of make's queue.
+test-fast: $(VENVS)/dev/.ready  ## Lint and the tests that need no engine
+	$(MAKE) --no-print-directory lint
 	$(DEV)/pytest tests $(addprefix --ignore=,$(NEED_MORE)) $(SELECT)
 
 test-sglang: $(VENVS)/sglang/.ready  ## The tests on real SGLang
