@@ -85,9 +85,10 @@ def test_each_description_follows_the_template_and_is_listed(series):
 def declared_patches():
     """They are read from the source, since the modules that have them import an engine."""
     for path in (FOLDER.parent / "src").rglob("*.py"):
-        for node in ast.walk(ast.parse(text)) if "Patch(" in (text := path.read_text()) else ():
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "Patch":
-                yield eval(ast.unparse(node), {"Patch": Patch})
+        text = path.read_text()
+        for node in ast.parse(text).body if " = Patch(" in text else ():
+            if isinstance(node, ast.Assign) and ast.unparse(node.value).startswith("Patch("):
+                yield eval(ast.unparse(node.value), {"Patch": Patch})
 
 
 def test_each_of_the_plugins_markers_tells_its_own_pull_request(series, tmp_path):
