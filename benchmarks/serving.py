@@ -39,7 +39,6 @@ OURS = {
     "vLLM, fixed": {"engine": "vllm", "lengths": "fixed"},
     DEFAULTS["sglang"]: {"engine": "sglang"},
     SHARING["sglang"]: {"engine": "sglang", "share": True},
-    "SGLang, Triton, device lengths": {"engine": "sglang", "backend": "triton"},
     "SGLang, Triton, one width": {"engine": "sglang", "backend": "triton", "lengths": "uniform"},
     "SGLang, host, host lengths": {"engine": "sglang", "backend": "host"},
     "SGLang, host, one width": {"engine": "sglang", "backend": "host", "lengths": "uniform"},

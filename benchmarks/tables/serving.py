@@ -32,8 +32,7 @@ OURS = {
         "SGLang, host, host lengths": "Host drafter, trees or chains with host lengths",
         WAIT: "The same, with a wait of 1.5 ms in place of 0.5",
         "SGLang, Triton, one width": "Triton drafter, one width",
-        "SGLang, Triton, device lengths": "Triton drafter, device lengths",
-        DEFAULTS["sglang"]: "**Both drafters, following the load (default on FA3)**",
+        DEFAULTS["sglang"]: "**Triton drafter, device lengths (default on FA3)**",
         SHARING["sglang"]: "The default with `ECHODRAFT_SHARE=1`",
     },
 }
