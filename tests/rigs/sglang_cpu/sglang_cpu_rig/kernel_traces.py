@@ -43,7 +43,8 @@ def _signature(value, arrays):
     if kind is tl.constexpr:
         return kind, _signature(value.value, arrays)
     if isinstance(value, _LITERALS):
-        return kind, repr(value) if kind is float else value  # 0.0 equals -0.0
+        # As text, since 0.0 equals -0.0, and a pointer's type has no hash.
+        return kind, value if kind is int else str(value)
     if isinstance(value, (tuple, list)):
         return kind, *[_signature(each, arrays) for each in value]
     if kind is slice:
