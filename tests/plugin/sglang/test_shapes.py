@@ -65,7 +65,7 @@ def hybrid(state, attention=None, **attributes):
 def shapes_of(configure):
     """The shapes of a Llama on Triton attention at breadth 10, with the given differences."""
 
-    def of(settings=(), model=(), kernel="triton", gathers=False, **runner):
+    def of(settings=(), model=(), kernel="triton", gathers=False, flags=None, **runner):
         defaults = {"device": "cuda", "attention_backend": "triton", "speculative_eagle_topk": 10}
         configure(**defaults | {"speculative_num_draft_tokens": 12, **dict(settings)})
         model_config = ModelConfig(model_path())
@@ -81,7 +81,9 @@ def shapes_of(configure):
         entries = {ModelRole.TARGET: ModelExecutionConfig(linear_attn_backends=verify)}
         with get_model().override(execution_configs=entries), pytest.MonkeyPatch.context() as patch:
             patch.setattr(facts, "require_mlp_sync", lambda: gathers)
-            return capabilities(facts.facts_of_runner(SimpleNamespace(**fields | runner), Flags()))
+            return capabilities(
+                facts.facts_of_runner(SimpleNamespace(**fields | runner), flags or Flags())
+            )
 
     return of
 
@@ -122,7 +124,7 @@ def test_what_is_unknown_gets_the_stock_width_and_chains(shapes_of, differences,
         ({"model": {"use_ngram_embedding": True}}, "n-gram embeddings"),
         ({"attn_backend": backend("DeepseekV4AttnBackend")}, "rings"),
         ({"attn_backend": hybrid("AscendKDAAttnBackend")}, "snapshot buffers"),
-        ({"attn_backend": hybrid("GDPAttnBackend")}, "GDPAttnBackend is not a backend"),
+        ({"attn_backend": hybrid("GDPAttnBackend")}, "pitch"),
         ({"attn_backend": hybrid("GDNAttnBackend"), "kernel": "flashinfer"}, "flashinfer kernel"),
         ({"attn_backend": hybrid("KDAAttnBackend"), "kernel": "from_a_plugin"}, "custom kernel"),
         ({"attn_backend": hybrid("KDAAttnBackend", _fused_chain_verify_fn=id)}, "fused verify"),
@@ -234,6 +236,8 @@ def test_sglang_still_names_the_layers_with_ngram_embeddings_as_we_do():
 
 def test_ascend_takes_the_hosts_lengths_without_graphs(shapes_of):
     assert shapes_of(attn_backend=backend("AscendAttnBackend"), **NO_GRAPHS).shape is Shape.RAGGED
+    no_hooks = {"attn_backend": backend("AscendAttnBackend"), "flags": Flags(npu=False)}
+    assert shapes_of(**no_hooks, **NO_GRAPHS).not_ragged == "ECHODRAFT_NPU=0"
     paged = backend("AscendAttnBackend", use_paged_mtp=True)
     assert shapes_of(attn_backend=paged, **NO_GRAPHS).shape is Shape.UNIFORM
 

@@ -61,6 +61,27 @@ def test_a_grammar_does_not_end_the_overlap(tiny_model):
     assert not [wait for step in steps for wait in step["waits"] if "echodraft" in wait]
 
 
+def serve_with_a_corpus(model):
+    """Returns, for each draft, whether its own step had been launched before it."""
+    engine, order = start(model), []
+    worker, forward = engine.worker, engine.model_runner.forward
+    worker.commit_corpus_load("one", worker.add_external_corpus("one", [encode(STORY)]))
+    history, vote = worker.source.history, worker.source.vote
+    propose = history.propose
+    worker.source.vote = lambda *args: order.append("vote") or vote(*args)
+    history.propose = lambda *args: order.append("draft") or propose(*args)
+    engine.model_runner.forward = lambda *a, **k: order.append("launch") or forward(*a, **k)
+    engine.serve([engine.request(encode(STORY), 20)])
+    return order
+
+
+def test_with_a_corpus_no_draft_waits_for_the_step_that_was_just_launched(tiny_model):
+    """The scheduler could not process the step before it meanwhile."""
+    prefill, *steps = on_rig(serve_with_a_corpus, tiny_model, drafter="triton")
+    assert (prefill, len(steps) > 6) == ("launch", True)
+    assert steps == ["vote", "draft", "launch"] * (len(steps) // 3)
+
+
 def serve_until_drafting_stops(model):
     engine = start(model)
     drafter, drafted = engine.worker.source, []
@@ -102,7 +123,7 @@ def test_the_host_drafter_waits_only_in_steps_that_draft(tiny_model):
     assert len(in_a_run) > 50
     assert not any(in_a_run)
     waiting = [step["waits"] for drafted, step in steps if drafted]
-    assert all("echodraft _unprocessed_tokens: tolist" in waits for waits in waiting)
+    assert all("echodraft _relayed_tokens: tolist" in waits for waits in waiting)
     last_drafting = max(number for number, (drafted, _) in enumerate(steps) if drafted)
     assert not all(drafted for drafted, _ in steps[:last_drafting])
     assert learned >= 2 * last_drafting  # the skipped steps' tokens were caught up

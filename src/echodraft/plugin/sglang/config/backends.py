@@ -185,6 +185,10 @@ STATE = {
         why="takes a step of one token for a plain one, and leaves no snapshot to commit",
         min_width=2,
     ),
+    # These keep the stock width. With a row, the attention layers decide which mask is built.
+    "GDPAttnBackend": BackendRow(why="takes the step's width for the pitch of its snapshots"),
+    "InklingShortConvAttnBackend": BackendRow(why=UNTESTED),
+    "InklingShortConvHybridAttnBackend": BackendRow(why=UNTESTED),
     **_rows(
         BackendRow(why="takes the width from its snapshot buffers", full_mask="never"),
         *("AscendGDNAttnBackend", "AscendKDAAttnBackend", "AscendMamba2AttnBackend"),

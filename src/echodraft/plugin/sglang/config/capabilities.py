@@ -69,6 +69,7 @@ class Facts:
         backend: The name of the attention backend that verifies.
         parts: The backends that do the model's work. By default, the one of that name.
         verifier: Which of them attends in a verify step. By default, the first.
+        trim, npu: ECHODRAFT_TRIM and ECHODRAFT_NPU.
         wants_trees: Whether the drafter would draft trees if it could.
         pages_trees: Whether SGLang allows trees at this page size, whatever the backend.
         options: SGLang's options in force that change how a forward pass runs.
@@ -84,6 +85,7 @@ class Facts:
     verifier: Part | None = None
     max_width: int = DEFAULT_WIDTH
     trim: bool = True
+    npu: bool = True
     wants_trees: bool = False
     page_size: int = 1
     pages_trees: bool = False
@@ -213,7 +215,8 @@ def _against_any_other_step(
     if facts.has_ngram_embeddings:
         yield "the model's n-gram embeddings keep a history outside its backends"
     for part in parts:
-        yield from _unchecked_kernels(facts, part.name, [part.row.verify_kernels])
+        if part.row.verify_kernels:
+            yield from _unchecked_kernels(facts, part.name, [part.row.verify_kernels])
         has_ring = "enable_linear_replayssm_spec" in facts.options and part.name in STATE
         if has_ring and part.name != "GDNAttnBackend":
             yield f"{part.name}'s ReplaySSM ring {UNTESTED}"
@@ -239,6 +242,8 @@ def _against_ragged_steps(facts: Facts, parts: tuple[Part, ...], verifier: Part)
     if verifier.row.ragged == "host":
         if facts.graph_runner:
             yield f"{facts.backend} takes ragged rows only without graphs"
+        if not facts.npu:  # that is Ascend's backend, which takes them only through our hooks
+            yield "ECHODRAFT_NPU=0"
     elif verifier.row.ragged == "never" or not verifier.declares_ragged:
         yield f"{facts.backend} takes no ragged rows"
     yield from _switched_on(verifier, facts.backend, verifier.row.uniform_by)
@@ -312,8 +317,8 @@ def _against_other_head_widths(facts: Facts, head: Head) -> Iterator[str]:
         yield from _unchecked_kernels(facts, "the model", [*facts.verify_kernels])
 
 
-def _unchecked_kernels(facts: Facts, owner: str, options: list[str | None]) -> Iterator[str]:
-    for kernel in filter(None, (facts.verify_kernels.get(option or "") for option in options)):
+def _unchecked_kernels(facts: Facts, owner: str, options: list[str]) -> Iterator[str]:
+    for kernel in filter(None, map(facts.verify_kernels.get, options)):
         if kernel != ANY_WIDTH_KERNEL:
             yield f"{owner}'s {kernel} kernel {UNTESTED}"
 

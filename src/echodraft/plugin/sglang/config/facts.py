@@ -136,6 +136,7 @@ def _facts(option: _ReadOption, backend: str, model: ModelConfig, flags: Flags) 
         backend=backend,
         device=device,
         trim=flags.trim,
+        npu=flags.npu,
         page_size=option("page_size") or 1,
         # SGLang checks --attention-backend, and not the backend that verifies.
         pages_trees=option("attention_backend") == "flashinfer",

@@ -29,7 +29,9 @@ from echodraft.policy.planner import Plan
 class DeviceSource(DraftSource):
     """Each step ends by drafting for the next, which is planned by the drafts before those.
 
-    Beside a draft head, the kernels run between the head's passes and the target's.
+    Beside a draft head, the kernels run between the head's passes and the target's. While the
+    host's code drafts, for an external corpus, a step begins by drafting for itself: at its end the
+    host would wait for the step that it had just launched.
     """
 
     on_device = True
@@ -49,7 +51,7 @@ class DeviceSource(DraftSource):
         self._columns = torch.arange(config.max_draft_tokens, device=self._device)
         self._has_draft = np.zeros(len(self._ones), np.bool_)
         self._token_cost: float | None = None  # that the next step's drafts are made at
-        self._merged: torch.Tensor | None = None  # the probabilities of this step's merge
+        self._probabilities: torch.Tensor | None = None  # of drafts that this step made for itself
 
     @override
     def admit(self, batch: ScheduleBatch) -> list[int]:
@@ -66,11 +68,16 @@ class DeviceSource(DraftSource):
     @override
     def vote(self, batch: ScheduleBatch, max_draft: int) -> Plan:
         indices = req_indices_of(batch)
-        if len(self.admit(batch)) == len(indices):  # no step has decided for these
+        is_new, on_host = len(self.admit(batch)) == len(indices), self.history.is_on_host
+        if is_new or on_host:  # no earlier step has decided for these
             self._token_cost = self.loop.orders(indices).token_cost
         cost = self._token_cost if self.loop.planner.max_draft else None
         self.drafted, missing = cost is not None, indices[~self._has_draft[indices]]
-        if cost is not None and len(missing):
+        if cost is not None and on_host:
+            self.readback.begin_drafting()
+            self._probabilities = self._propose(batch, batch.req_pool_indices, indices, cost)
+            self.readback.end_drafting()
+        elif cost is not None and len(missing):
             self._propose(batch, upload(missing, self._device), missing, cost)
         return self.loop.plan(indices, max_draft=max_draft)
 
@@ -106,7 +113,7 @@ class DeviceSource(DraftSource):
         drafts = self.history.propose(
             batch, rows, req_indices_of(batch), token_cost, max_draft, chain
         )
-        self._merged = self._table.keep(rows, drafts)
+        self._probabilities = self._table.keep(rows, drafts)
         lengths = self._table.drafts.lengths.index_select(0, rows)
         tokens = self._table.drafts.nodes[:, 1:].index_select(0, rows)
         return Chains(tokens, lengths, drafts.from_head & (self._columns < lengths[:, None])), None
@@ -120,9 +127,9 @@ class DeviceSource(DraftSource):
             counts = result.accept_lens if decodes else self._ones[: len(indices)]
             self.history.append(batch, Accepted(tokens_of(result), counts))
             self._has_draft[indices] = False
-        if self.head_steps or not decodes:
-            merged, self._merged = self._merged, None
-            return merged
+        if self.head_steps or self.history.is_on_host or not decodes:
+            probabilities, self._probabilities = self._probabilities, None
+            return probabilities
         self._token_cost = self.loop.orders(indices).token_cost
         if self._token_cost is None:
             return None
@@ -150,5 +157,5 @@ class DeviceSource(DraftSource):
     @override
     def describe(self, reason: str) -> str:
         size = f"{self.history.device_bytes / 2**20:.0f} MiB on the device"
-        corpus = ", but the host's code until no external corpus is left" * self.history.is_on_host
-        return f"the Triton drafter ({reason}) in {size}{corpus}"
+        corpus = ", but the host drafter until no external corpus is left"
+        return f"the Triton drafter ({reason}) in {size}{corpus if self.history.is_on_host else ''}"

@@ -81,6 +81,11 @@ def params_of(info: SamplingBatchInfo) -> Sequence[SamplingParams]:
     return info.facts.params if isinstance(info.facts, FactsWithParams) else ()
 
 
+def _groups_of(info: SamplingBatchInfo) -> tuple[Group, ...]:
+    assert params_of(info), "the worker has not called attach_params"
+    return group_requests(params_of(info))
+
+
 def draw_tokens(
     logits: torch.Tensor, info: SamplingBatchInfo, positions: torch.Tensor
 ) -> torch.Tensor:
@@ -91,7 +96,7 @@ def draw_tokens(
     """
     width = positions.shape[1]
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
-    for requests, facts in group_requests(params_of(info)):
+    for requests, facts in _groups_of(info):
         if not (info.facts.need_top_p or info.facts.need_min_p):  # or a watermark applied them
             facts = msgspec.structs.replace(facts, need_top_p=False, need_min_p=False)
         members = [request * width + node for request in requests for node in range(width)]
@@ -110,7 +115,7 @@ def draw_packed(
 
     The host does not know whose a row is. So each group draws from all rows, and keeps its own.
     """
-    groups = () if info.facts.all_greedy else group_requests(params_of(info))
+    groups = () if info.facts.all_greedy else _groups_of(info)
     greedy = not groups or any(facts.all_greedy for _, facts in groups)
     tokens = argmax(logits).int() if greedy else torch.empty_like(requests, dtype=torch.int32)
     for members, facts in groups:

@@ -31,6 +31,7 @@ class Req(req.Req):
     """
 
     unreported_step: RequestStep | None = None
+    _accepted = 0  # in the step that SGLang is counting
 
     @property
     @override
