@@ -5,7 +5,7 @@ answers, which no engine would notice, and ranks that choose different shapes ha
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -61,17 +61,17 @@ class Ranks:
             torch.distributed.all_gather_object(values, value, group=self._group.cpu_group)
         return values
 
-    def overwrite(self, tensors: Iterable[torch.Tensor]) -> None:
+    def overwrite(self, tensors: Sequence[torch.Tensor]) -> None:
         """Give contiguous `tensors` the first rank's values, in one broadcast on their device.
 
         The host does not wait for it.
         """
         if self.size == 1:
             return
-        parts = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
-        if len(parts) == 1:
-            self._group.broadcast(parts[0], src=0)
+        if len(tensors) == 1:
+            self._group.broadcast(tensors[0], src=0)
             return
+        parts = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
         packed = self._group.broadcast(torch.cat(parts), src=0)
         if not self.is_first:
             torch.split_with_sizes_copy(packed, [len(part) for part in parts], out=parts)

@@ -40,7 +40,7 @@ def _one_rank(configure, monkeypatch):
     configure(sampling_backend="pytorch", device="cpu")
     monkeypatch.setattr(sampling_params_pool, "_any_row_with_seed", lambda seeded, _: seeded.any())
     draws._plain_sampler.cache_clear()
-    group = SimpleNamespace(device_group=None, broadcast=lambda *_, **__: None)
+    group = SimpleNamespace(device_group=None, world_size=1, rank_in_group=0)
     with get_parallel().override(tp_group=group):
         yield
     draws._plain_sampler.cache_clear()
@@ -153,7 +153,8 @@ def test_a_filter_that_a_watermark_has_applied_is_not_applied_again():
 
 
 def test_every_rank_takes_the_first_ranks_draws():
-    group = SimpleNamespace(device_group=None, broadcast=lambda tokens, src: tokens.fill_(src + 7))
+    group = SimpleNamespace(device_group=None, world_size=2, rank_in_group=1)
+    group.broadcast = lambda tokens, src: tokens.fill_(src + 7)
     info, positions = launch([{}, {"sampling_seed": 1}]), torch.zeros(2, 1, dtype=torch.int64)
     with get_parallel().override(tp_group=group):
         for draw in draws.draw_tokens, draw_as_packed_rows:
