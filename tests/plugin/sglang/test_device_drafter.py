@@ -184,9 +184,9 @@ def size_the_pools(model, free_mib):
     """With no limit on requests, on a device of 1 GiB. Returns what the drafter and KV have."""
     from sglang.srt.mem_cache import kv_cache_configurator
 
-    from echodraft.plugin.sglang.config import memory_budget as history_budget
+    from echodraft.plugin.sglang.config import memory_budget
 
-    history_budget.get_device_memory_capacity = lambda _: 1024
+    memory_budget.get_device_memory_capacity = lambda _: 1024
     budgets, configurator = [], kv_cache_configurator.KVCacheConfigurator
     from_budget = configurator.config_from_budget
     configurator.config_from_budget = lambda c, size: budgets.append(size) or from_budget(c, size)

@@ -39,18 +39,17 @@ def test_sglang_sizes_its_memory_by_the_widest_step(head):
 def budget_on_flashinfer(options):
     from unittest import mock
 
-    from echodraft.plugin.sglang.config import joint_memory
-    from echodraft.plugin.sglang.config import memory_budget as history_budget
+    from echodraft.plugin.sglang.config import joint_memory, memory_budget
 
     engine, found = start(options), {}
     configurator = engine.model_runner.kv_cache_configurator
     model = configurator.model_config
     with (
-        mock.patch.object(joint_memory, "attention_backends", return_value=("flashinfer",) * 2),
+        mock.patch.object(joint_memory, "verifier_name", return_value="flashinfer"),
         mock.patch.object(joint_memory, "check_cuda_graph_backend", return_value=False),
     ):
         for model.context_len in 2**17, 2**20:
-            left = history_budget.leave_room(lambda _: 2**32, configurator)
+            left = memory_budget.leave_room(lambda _: 2**32, configurator)
             found[model.context_len] = joint_memory.wide_rows(model), 2**32 - left
     return found, model.vocab_size
 

@@ -155,14 +155,14 @@ def forward_extend(
     retired_by="reading the ragged layout for every model",
 )
 def init_forward_metadata(
-    original: Callable[..., None], backend: AscendAttnBackend, batch: ForwardBatch
+    original: Callable[..., None], backend: AscendAttnBackend, forward_batch: ForwardBatch
 ) -> None:
     """Ascend adds the full width to each request's KV length, also in a ragged step."""
-    original(backend, batch)
-    if batch.ragged_verify_layout is not None:
-        lengths = torch.tensor(batch.ragged_verify_layout.verify_lens_cpu)
+    original(backend, forward_batch)
+    if forward_batch.ragged_verify_layout is not None:
+        lengths = torch.tensor(forward_batch.ragged_verify_layout.verify_lens_cpu)
         metadata = cast(ForwardMetadata, backend.forward_metadata)
-        metadata.seq_lens_cpu_int = (batch.seq_lens_cpu + lengths).int()
+        metadata.seq_lens_cpu_int = (forward_batch.seq_lens_cpu + lengths).int()
 
 
 @hook(

@@ -75,18 +75,20 @@ async def take_from_chat(
     retired_by="starting a stream's generator before its response, as the OpenAI routes do",
 )
 async def check_before_stream(
-    original: Callable[..., Awaitable[object]], request: "GenerateReqInput", raw_request: "Request"
+    original: Callable[..., Awaitable[object]],
+    generate_request: "GenerateReqInput",
+    raw_request: "Request",
 ) -> object:
     """A stream of /generate sends its status before the request is checked."""
-    if request.stream and _has_prediction(request):
+    if generate_request.stream and _has_prediction(generate_request):
         from sglang.srt.entrypoints import http_server  # which the scheduler has no need of
 
         try:
             manager = cast("TokenizerManager", http_server._global_state.tokenizer_manager)
-            await _tokenize(request, manager)
+            await _tokenize(generate_request, manager)
         except ValueError as error:
             return http_server._create_error_response(error)
-    return await original(request, raw_request)
+    return await original(generate_request, raw_request)
 
 
 @hook(
