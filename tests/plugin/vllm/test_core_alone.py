@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 from vllm.config import ModelConfig
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 import echodraft.plugin.vllm
-from echodraft.plugin import releases
+from echodraft.plugin import hooks, releases
 from echodraft.plugin.hooks import StartupError
-from echodraft.plugin.vllm import hooking, register
+from echodraft.plugin.vllm import hooking, probe, register
 from echodraft.plugin.vllm.worker.core_alone import check_backends
 from tests.rigs import vllm_engine
 from tests.rigs.commands import hook_states
@@ -40,7 +41,8 @@ def pretend_newer(tmp_path_factory):
 @pytest.fixture
 def newer(monkeypatch):
     monkeypatch.setattr(releases, "installed_version", lambda engine: NEWER)
-    monkeypatch.setattr(hooking, "install", pytest.fail)
+    monkeypatch.setattr(hooks, "OUTCOMES", {})  # as in a process that has no hook yet
+    monkeypatch.setattr(hooking, "_wrap", lambda target, code: pytest.fail(f"{target} is hooked"))
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +186,13 @@ def test_vllms_own_backends_under_async_scheduling(monkeypatch, backend, refusal
         return
     with pytest.raises(StartupError, match=refusal):
         check_backends(builder.vllm_config)
+
+
+@pytest.mark.usefixtures("newer")
+def test_a_release_that_no_longer_calls_a_method_of_ours_is_refused(monkeypatch):
+    monkeypatch.delattr(BaseSpeculator, "add_request")
+    with pytest.raises(StartupError, match=r"EchodraftSpeculator\.add_request overrides is gone"):
+        probe.start_up("cpu")
 
 
 def test_a_model_whose_backends_it_cannot_find_is_refused():

@@ -5,6 +5,9 @@ call or set, and public functions whose bodies we rely on.
 """
 
 NAMES: dict[str, tuple[str, ...]] = {
+    "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker.NixlBaseConnectorWorker": (
+        "_mamba_ssm_size",
+    ),
     "vllm.engine.arg_utils.EngineArgs": ("create_engine_config",),
     "vllm.renderers.base.BaseRenderer": ("_executor",),
     "vllm.v1.attention.backend.AttentionMetadataBuilder": ("_cudagraph_support",),
@@ -32,7 +35,6 @@ NAMES: dict[str, tuple[str, ...]] = {
         "_candidates",
         "_capture_descs",
         "_decode_descs",
-        "_init_candidates",
     ),
     "vllm.v1.worker.gpu.model_runner.GPUModelRunner": (
         "_dummy_run",

@@ -23,7 +23,9 @@ def start_up(device: str) -> str:
     from echodraft.plugin.vllm.worker.speculator import choose_backend
 
     flags = read_flags()
-    if not core_runs_alone("vllm", flags.check_version):
+    if core_runs_alone("vllm", flags.check_version):
+        hooking.install(processes.CORE, flags)
+    else:
         stages = processes.DRAFT_LENGTH + processes.ARGUMENTS + processes.ENGINE + processes.WORKER
         hooking.install(stages + processes.JOINT_WORKER * flags.joint, flags)
     return choose_backend(flags.backend, device)

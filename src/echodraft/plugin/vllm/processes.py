@@ -1,5 +1,12 @@
 """The modules whose hooks and subclasses each process needs, by the stage that installs them."""
 
+# Where the core runs alone. These have no hook, but their overrides are checked.
+CORE = (
+    "echodraft.plugin.vllm.config.method",
+    "echodraft.plugin.vllm.worker.speculator",
+    "echodraft.plugin.vllm.worker.core_alone",
+)
+
 # As the plugin loads, if vLLM finds an NPU.
 NPU = ("echodraft.platforms.ascend.libdevice",)
 

@@ -28,9 +28,13 @@ class Graph:
 
     def replay(self):
         for launch, captured in self._launches:
-            for output, result in zip(tree_leaves(captured), tree_leaves(launch()), strict=True):
-                if torch.is_tensor(output):
+            for output, result in zip(_leaves(captured), _leaves(launch()), strict=True):
+                if output is not result and torch.is_tensor(output):
                     output.copy_(result)
+
+
+def _leaves(value):
+    return (value,) if type(value) is torch.Tensor else tree_leaves(value)
 
 
 class _Operations(TorchDispatchMode):

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from typing_extensions import override
 
 from echodraft.plugin.releases import core_refusal
+from echodraft.plugin.vllm import hooking, processes
 from echodraft.plugin.vllm.config import backends
+from echodraft.plugin.vllm.wire import settings_of
 from echodraft.plugin.vllm.worker.speculator import EchodraftSpeculator
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class CoreSpeculator(EchodraftSpeculator):
         super().init_cudagraph_manager(cudagraph_mode)
         if not self._has_started:
             self._has_started = True
+            hooking.install(processes.CORE, settings_of(self.vllm_config).flags)
             check_backends(self.vllm_config)
             mode = "drafts are verified at full length, as in stock speculation (with no hook)"
             logger.info("echodraft: %s", "; ".join([*self.description, mode]))

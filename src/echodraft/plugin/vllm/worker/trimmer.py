@@ -174,11 +174,11 @@ class LocalTrimmer(Untrimmed):
 
     @override
     def orders(self, batch: InputBatch, reserved: int) -> DraftOrders:
-        orders = super().orders(batch, reserved)
+        orders = super().orders(batch, reserved)._replace(clock=self._clock)
         if self.loop is None or not orders.limit:
             return orders
         token_cost, head_steps = self._ranks.on_first(self.loop.orders, batch.idx_mapping_np)
-        return DraftOrders(orders.limit, token_cost, head_steps, self._clock)
+        return orders._replace(token_cost=token_cost, head_steps=head_steps)
 
     @override
     def launched(self, step: WorkerStep, batch: InputBatch, drafts: DeviceDrafts | None) -> None:
