@@ -150,19 +150,20 @@ def test_what_only_the_hooks_make_right_is_refused(monkeypatch):
 @pytest.mark.usefixtures("newer")
 @pytest.mark.parametrize("attention", ["uniform", "unknown"])
 def test_a_backend_that_may_read_stale_kv_needs_sync_scheduling(tiny_model, tiny_plain, attention):
-    env, limits = {"RIG_ATTENTION": attention}, {"max_model_len": 64, "enforce_eager": True}
+    # The budget cuts the second request's drafts short.
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "enforce_eager": True}
+    env = {"RIG_ATTENTION": attention}
     with (
         pytest.raises(StartupError, match=r"UniformBuilder under async.*--no-async-scheduling"),
         vllm_engine.started(tiny_model, env=env, **limits),
     ):
         pass
-    # The first reaches the context limit while the second still has drafts of the full length.
-    requests = [(prompt_ids(50, 0), 14), (prompt_ids(10, 1), 40)]
+    requests = [(prompt_ids(6, seed), 14) for seed in range(2)]
     with vllm_engine.started(tiny_model, env=env, async_scheduling=False, **limits) as engine:
         for name, request in enumerate(requests):
             engine.add(str(name), *request)
         outputs = engine.finish()
-        assert any(len(set(s["tokens"])) > 1 for s in engine.take_steps() if not s["prefill"])
+        assert [5, 3] in [step["tokens"] for step in engine.take_steps() if not step["prefill"]]
     for name, request in enumerate(requests):
         assert [[*outputs[str(name)].token_ids]] == tiny_plain.generate(*request)
 

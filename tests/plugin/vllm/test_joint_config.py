@@ -129,7 +129,7 @@ def test_the_heads_width_keeps_its_graphs(monkeypatch, configure, steps, ragged)
     options = {"num_speculative_tokens": steps}
     config = configure("eagle", options, graphs=True, **H100)
     ours = graph_manager(monkeypatch, config)
-    graphs.set_decode_graphs(ours, step_widths(17, steps), ragged)
+    graphs.set_decode_graphs(ours, step_widths(17, steps), ragged, head_steps=steps)
     alone = configure("eagle", options, {"ECHODRAFT_JOINT": "0"}, graphs=True, **H100)
     stock, width = graph_manager(monkeypatch, alone), 1 + steps
     for size in range(1, 512 // width):

@@ -202,5 +202,6 @@ def test_the_serving_model_counts_the_steps_and_rows_of_the_real_engine(
     planned = Planned(server, costs, config, lag=1)
     totals = serve(planned, [[turn] for turn in turns], clients, price, scheduler=scheduler)
     assert totals.tokens > clients * totals.steps, "drafts were accepted"
-    assert np.count_nonzero(rows) == pytest.approx(totals.steps, rel=0.05)
-    assert sum(rows) == pytest.approx(totals.rows, rel=0.05)
+    tolerance = 0 if token_cost else 0.05
+    counted = np.count_nonzero(rows), sum(rows)
+    assert counted == pytest.approx((totals.steps, totals.rows), rel=tolerance)

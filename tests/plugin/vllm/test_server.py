@@ -38,7 +38,7 @@ class Texts(NamedTuple):
     broken_copy: str
     prose: str
     novel: dict  # sampling that repeats nothing, and is the same each time
-    hot: float  # a temperature at which samples differ
+    varied: dict  # sampling under which samples differ
     structured_batch: Callable
 
 
@@ -60,11 +60,11 @@ TINY = Texts(
     STORY * 2 + " red fox,",
     STORY.replace(" owl", " cat") + STORY[:27],
     " from",
-    LETTERS | {"seed": 11},
-    4.0,
+    {"temperature": 2, "seed": 11, "allowed_token_ids": [*range(128, 256)], "presence_penalty": 2},
+    LETTERS,
     tiny_structured_batch,
 )
-SMOL = Texts(COPY, BROKEN_COPY, PROSE, {}, 1.5, structured_batch)
+SMOL = Texts(COPY, BROKEN_COPY, PROSE, {}, {"temperature": 1.5}, structured_batch)
 
 
 @pytest.fixture(
@@ -176,7 +176,7 @@ def test_an_abort_leaves_its_slot_usable(server, texts, reference):
 
 def test_several_samples_of_one_prompt_are_not_the_argmax(server, texts):
     watch = Watch(server)
-    samples = server.generate(texts.copy, 10, n=3, temperature=texts.hot, top_k=20, seed=1)
+    samples = server.generate(texts.copy, 10, n=3, top_k=20, seed=1, **texts.varied)
     assert len({tuple(sample) for sample in samples}) == 3
     assert watch.rows()
 
@@ -212,7 +212,10 @@ def test_text_without_repeats_is_hardly_drafted_for(server, texts):
 
 def test_the_metrics_count_steps_with_no_draft(server, texts):
     watch = Watch(server)
-    server.generate([texts.copy, texts.prose], 16, cache_salt="metrics")
+    together(
+        lambda: server.generate(texts.copy, 16, cache_salt="metrics"),
+        lambda: server.generate(texts.prose, 16, cache_salt="metrics", **texts.novel),
+    )
     server.generate(texts.prose, 1)  # by whose end the step that ran past the last token is counted
     steps, draftless, verified, accepted, rows = (
         watch.count(f"echodraft_{name}") for name in Counts._fields[:5]

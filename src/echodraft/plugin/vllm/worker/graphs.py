@@ -52,7 +52,8 @@ class StepGraphs(CudaGraphManager):
 def set_up(runner: GPUModelRunner, shape: Shape, widths: Sequence[int], max_rows: int) -> Server:
     """Ask for the graphs of this shape. Returns the steps that the planner may then choose."""
     manager = extend(runner.cudagraph_manager, StepGraphs)
-    set_decode_graphs(manager, widths, shape is Shape.DEVICE, max_rows)
+    head_steps = settings_of(runner.vllm_config).head_steps
+    set_decode_graphs(manager, widths, shape is Shape.DEVICE, max_rows, head_steps)
     if shape is Shape.DEVICE:
         manager.ragged_groups = runner.attn_groups
     if (head := getattr(runner.speculator, "prefill_cudagraph_manager", None)) is not None:
@@ -85,7 +86,11 @@ def has_decode_graphs(manager: CudaGraphManager | None) -> bool:
 
 
 def set_decode_graphs(
-    manager: CudaGraphManager, widths: Sequence[int], ragged: bool, max_step_rows: int | None = None
+    manager: CudaGraphManager,
+    widths: Sequence[int],
+    ragged: bool,
+    max_step_rows: int | None = None,
+    head_steps: int = 0,
 ) -> None:
     """Have the manager capture `widths`, and variable-length graphs if `ragged`.
 
@@ -100,13 +105,13 @@ def set_decode_graphs(
     # That grid ends at a multiple of the full width, just short of `max_rows`.
     grid = config.get_varlen_decode_cudagraph_token_sizes(widths[-1])[:-1] if ragged else None
     graphs = sizing.plan_graphs(stock, widths, manager.decode_max_reqs, max_rows, grid)
-    steps = settings_of(config).head_steps
-    most = min(max_rows // (1 + steps), manager.max_num_reqs)
-    if steps and most and 1 + steps in widths:
-        graphs.uniform[1 + steps] = sizing.head_batch_sizes(
+    head_width = 1 + head_steps
+    most = min(max_rows // head_width, manager.max_num_reqs)
+    if head_steps and most and head_width in widths:
+        graphs.uniform[head_width] = sizing.head_batch_sizes(
             config.compilation_config.decode_cudagraph_capture_request_sizes or [],
             config.compilation_config.prefill_cudagraph_capture_token_sizes or [],
-            1 + steps,
+            head_width,
             most,
         )
 
