@@ -5,8 +5,10 @@ for those that were accepted, whoever drafted them. So it is never skipped.
 """
 
 import copy
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -119,7 +121,8 @@ class JointSpeculator(EchodraftSpeculator, TargetDependentARSpeculator):
     ) -> torch.Tensor:
         """Returns [requests, K] token ids."""
         batch, dp_state = input_batch, options.get("dp_sync_state")
-        inputs = (
+        run_head: Callable[..., torch.Tensor] = partial(
+            self._head.propose,
             *(batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states),
             *(num_sampled, num_rejected, last_sampled, next_prefill_tokens),
             # With a seed in the batch a draft must equal the target's draw, as the likeliest does
@@ -133,14 +136,14 @@ class JointSpeculator(EchodraftSpeculator, TargetDependentARSpeculator):
             if dp_state is not None and isinstance(self.prefill_cudagraph_manager, StepGraphs):
                 # vLLM 0.35 makes a dummy batch anew with its padding, so its width may differ.
                 options["dp_sync_state"] = replace(dp_state, uniform_token_count=None)
-            return self._head.propose(*inputs, **options | {"num_speculative_tokens": steps})
+            return run_head(num_speculative_tokens=steps, **options)
 
         orders = self.orders
         if dp_state is None:
             steps = min(orders.head_steps, orders.limit)
         self.skipped_head = steps < min(self._head_steps, orders.limit)
         with nullcontext() if orders.clock is None else orders.clock.timing_head():
-            tokens = self._head.propose(*inputs, **options | {"num_speculative_tokens": steps})
+            tokens = run_head(num_speculative_tokens=steps, **options)
 
         steps, rows = min(steps, orders.limit), batch.idx_mapping
         sampled = verified = None
