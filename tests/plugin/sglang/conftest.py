@@ -23,7 +23,8 @@ gc.set_threshold(100_000)  # importing SGLang makes many objects and little garb
 @pytest.fixture(scope="session")
 def plain():
     """No speculation, with the plugin installed."""
-    with SGLang(*SHARED, "--context-length", CONTEXT_LENGTH, warm=True) as server:
+    arguments = *SHARED, "--context-length", CONTEXT_LENGTH
+    with SGLang(*arguments, features=("remembered_products",), warm=True) as server:
         yield server
 
 
@@ -39,7 +40,7 @@ def shared_server(tmp_path_factory):
         *("--speculative-ngram-external-sam-budget", 4),
         *("--speculative-ngram-external-corpus-max-tokens", 2000),
     )
-    features = "overlap", "graphs", "recorder"
+    features = "overlap", "graphs", "recorder", "remembered_products"
     with SGLang(*NGRAM, *SHARED, *arguments, env=STEADY, features=features, spawn=True) as server:
         yield server
 

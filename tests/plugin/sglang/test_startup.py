@@ -21,7 +21,7 @@ def future_release(tmp_path):
 
 
 def test_a_bad_flag():
-    log = log_of_failure(*NGRAM, env={"ECHODRAFT_TRIM": "sometimes"})
+    log = log_of_failure(*NGRAM, env={"ECHODRAFT_TRIM": "sometimes"}, warm=True)
     assert "ECHODRAFT_TRIM='sometimes' is not valid: it takes 1/0" in log
 
 
