@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import sglang_cpu_rig.seeds  # noqa: F401 - puts in the stand-in for the sampler's hash
@@ -20,6 +21,7 @@ from sglang.srt.sampling.sampling_pipeline import _without_request_filters
 from sglang.srt.speculative import eagle_utils
 from torch.overrides import TorchFunctionMode
 
+from echodraft.plugin.ranks import Ranks
 from echodraft.plugin.sglang.features import draws, sampling
 from echodraft.verify.sampling import truncate
 
@@ -153,10 +155,10 @@ def test_a_filter_that_a_watermark_has_applied_is_not_applied_again():
 
 
 def test_every_rank_takes_the_first_ranks_draws():
-    group = SimpleNamespace(device_group=None, world_size=2, rank_in_group=1)
+    group = SimpleNamespace(world_size=2, rank_in_group=1)
     group.broadcast = lambda tokens, src: tokens.fill_(src + 7)
     info, positions = launch([{}, {"sampling_seed": 1}]), torch.zeros(2, 1, dtype=torch.int64)
-    with get_parallel().override(tp_group=group):
+    with mock.patch.object(draws, "model_ranks", return_value=Ranks(group)):
         for draw in draws.draw_tokens, draw_as_packed_rows:
             assert draw(random_logits(2), info, positions).tolist() == [[7], [7]]
 

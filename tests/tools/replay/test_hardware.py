@@ -156,6 +156,14 @@ def test_windows_and_recurrent_states():
         ("a100", LLAMA, "sglang", ("sglang", "uniform", "host", "tree", 16)),
         ("h100", LLAMA, "sglang", ("sglang", "device", "triton", "chain", 16)),
         ("b200", LLAMA, "sglang", ("sglang", "device", "triton", "chain", 16)),
+        ("h200", QWEN3_NEXT, "sglang", ("sglang", "uniform", "triton", "chain", 11)),
+        (
+            "h200",
+            config("kimi_linear", 27, 2304),
+            "sglang",
+            ("sglang", "device", "triton", "chain", 11),
+        ),
+        ("910b", QWEN3_NEXT, None, ("sglang", "fixed", "host", "chain", 11)),
         ("910b", LLAMA, None, ("sglang", "uniform", "host", "chain", 15)),
     ],
 )
