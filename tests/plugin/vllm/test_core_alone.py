@@ -125,6 +125,7 @@ def vllm_imports(modules):
         ({}, None, 4),
         ({}, 9, 9),
         ({"ECHODRAFT_MAX_DRAFT": "6"}, None, 6),
+        ({"ECHODRAFT_MAX_DRAFT": "0"}, 9, 1),
         ({"ECHODRAFT": "0"}, None, 4),
     ],
 )

@@ -4,6 +4,7 @@ import logging
 from importlib import metadata
 
 import msgspec
+import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 from vllm.v1.metrics.loggers import StatLoggerManager
@@ -22,12 +23,19 @@ def as_the_front_end_gets_it(report, **fields):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(stats), type=SchedulerStats)
 
 
-@pytest.mark.parametrize("connectors", [None, {"bytes": [7]}])
-def test_a_report_arrives_whole_and_leaves_the_statistics_as_they_were(connectors):
-    report = wire.Report(Counts(rows=40), Gauges(1e-7, None))
-    stats = as_the_front_end_gets_it(report, ec_connector_stats=connectors)
+def test_a_report_arrives_whole_and_leaves_the_statistics_as_they_were():
+    report = wire.Report(Counts(rows=np.int64(40)), Gauges(np.float64(0.25), None))
+    stats = as_the_front_end_gets_it(report, waiting_lora_adapters={"an adapter": 2})
     assert wire.take_from_scheduler(stats) == report
-    assert stats == SchedulerStats(ec_connector_stats=connectors)
+    assert stats == SchedulerStats(waiting_lora_adapters={"an adapter": 2})
+
+
+def test_a_front_end_without_the_method_takes_the_statistics_of_headless_engines_with_it():
+    stats = as_the_front_end_gets_it(wire.Report(Counts(rows=40)), num_running_reqs=3)
+    config = make_config(speculative_config=None)
+    StatLoggerManager(config).record(stats, IterationStats())
+    labels = {"model_name": config.model_config.served_model_name, "engine": "0"}
+    assert REGISTRY.get_sample_value("vllm:num_requests_running", labels) == 3
 
 
 def test_a_server_without_the_method_gets_no_logger_of_ours():

@@ -1,11 +1,17 @@
 """Our part of the real engine core and scheduler, stepped by hand in this process."""
 
+import dataclasses
 import itertools
 
 import pytest
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from echodraft.drafting.scopes import choose_scope
+from echodraft.plugin.vllm import wire
 from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
 from tests.rigs import vllm_engine
 from tests.rigs.models import save_tiny_model
@@ -94,6 +100,56 @@ def test_a_users_scheduler_and_worker_extension_work_beside_ours(model):
     with vllm_engine.started(model, False, **arguments | own) as engine:
         assert type(engine.scheduler) is OwnScheduler
         assert type(engine.runner).__module__.startswith("vllm.")
+
+
+class CopiedScheduler(AsyncScheduler):
+    schedule = Scheduler.schedule  # as if pasted, so it never calls ours
+
+
+def test_salts_reach_the_workers_through_a_scheduler_with_its_own_schedule(model):
+    arguments = {"scheduler_cls": CopiedScheduler, "enforce_eager": True}
+    with vllm_engine.started(model, env={"ECHODRAFT_TOKEN_COST": "0.1"}, **arguments) as engine:
+        for name in "first", "second":
+            engine.add(name, prompt_ids(4, 0), 2, cache_salt="tenant")
+        scopes = wire.note_in(engine.scheduler.schedule()).scopes
+    assert [*scopes.values()] == [choose_scope("tenant", None, share=False, owner=str)] * 2
+
+
+class RebuildingScheduler(AsyncScheduler):
+    def schedule(self, *args, **kwargs):
+        return dataclasses.replace(super().schedule(*args, **kwargs))
+
+
+@pytest.mark.parametrize(("scheduler", "warnings"), [(OwnScheduler, 0), (RebuildingScheduler, 1)])
+def test_a_scheduler_that_drops_the_scopes_gets_a_warning(caplog_vllm, model, scheduler, warnings):
+    arguments = {"scheduler_cls": scheduler, "enforce_eager": True}
+    with vllm_engine.started(model, env={"ECHODRAFT_TOKEN_COST": "0.1"}, **arguments) as engine:
+        assert len(logprobs_at_the_end(engine, [("first", 4, 2), ("second", 4, 2)])) == 2
+    assert caplog_vllm.text.count("each request is kept apart") == warnings
+
+
+@pytest.mark.parametrize("attention", ["any", "uniform"])
+def test_a_grammar_shortens_no_other_draft_under_sync_scheduling(model, attention):
+    env = {"RIG_ATTENTION": attention, "ECHODRAFT_TOKEN_COST": "0.01"}
+    with vllm_engine.started(model, env=env, enforce_eager=True, async_scheduling=False) as engine:
+        engine.add("copy", [ord("a")] * 30, 100, allowed_token_ids=[ord("a")])
+        for seed in range(2):
+            letters = {"structured_outputs": StructuredOutputsParams(regex="[b-z]{40}")}
+            engine.add(str(seed), [1], 40, temperature=2.0, seed=seed, ignore_eos=False, **letters)
+        engine.finish()
+        widths = [sorted(step["tokens"]) for step in engine.take_steps() if not step["prefill"]]
+    assert any(len(step) == 3 and step[1] <= 2 and step[2] > 4 for step in widths)
+
+
+def test_an_encoders_runner_prepares_a_batch_without_our_execute_model(model):
+    """vLLM's runner for `--mm-encoder-only` replaces that method, and calls these two."""
+    with started(model) as engine:
+        add(engine, "image", 4, 1)
+        scheduled, runner = engine.scheduler.schedule(), engine.runner
+        del runner.step
+        runner.set_up()
+        GPUModelRunner.execute_model(runner, scheduled)
+        assert runner.execute_model_state.input_batch.num_tokens == 4
 
 
 def logprobs_at_the_end(engine, joining=()):

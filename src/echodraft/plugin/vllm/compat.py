@@ -29,7 +29,7 @@ NAMES: dict[str, tuple[str, ...]] = {
         "per_engine_labelvalues",
     ),
     "vllm.v1.metrics.loggers.StatLoggerManager": ("record", "stat_loggers"),
-    "vllm.v1.metrics.stats.SchedulerStats": ("ec_connector_stats",),
+    "vllm.v1.metrics.stats.SchedulerStats": ("waiting_lora_adapters",),
     "vllm.v1.outputs.ModelRunnerOutput": ("cudagraph_stats",),
     "vllm.v1.worker.gpu.cudagraph_utils.CudaGraphManager": (
         "_candidates",

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import ModelRunnerOutput
 
 _KEY = "echodraft"
+_PREFIX = "echodraft:"
+_GAUGE_SCALE = 10**6
 
 
 @dataclass
@@ -151,12 +153,17 @@ def take_from_worker(output: ModelRunnerOutput) -> Report | None:
 
 
 def send_to_front_end(stats: SchedulerStats, report: Report) -> None:
-    """The front end decodes the statistics by their declared types, and this field takes any."""
-    stats.ec_connector_stats = {_KEY: (report.counts, report.gauges, stats.ec_connector_stats)}
+    """The scheduler leaves this field of integers empty, for the front end to fill. A front end
+    that does not run echodraft is not troubled by the entries."""
+    field = stats.waiting_lora_adapters
+    field.update((_PREFIX + name, int(n)) for name, n in report.counts._asdict().items() if n)
+    for name, value in report.gauges._asdict().items():
+        if value is not None:
+            field[_PREFIX + name] = round(value * _GAUGE_SCALE)
 
 
 def take_from_scheduler(stats: SchedulerStats | None) -> Report:
-    if stats is None or _KEY not in (envelope := stats.ec_connector_stats or {}):
-        return Report()
-    counts, gauges, stats.ec_connector_stats = envelope[_KEY]
-    return Report(Counts(*counts), Gauges(*gauges))
+    field = stats.waiting_lora_adapters if stats else {}
+    counts = Counts(*(field.pop(_PREFIX + name, 0) for name in Counts._fields))
+    gauges = (field.pop(_PREFIX + name, None) for name in Gauges._fields)
+    return Report(counts, Gauges(*(each and each / _GAUGE_SCALE for each in gauges)))

@@ -148,6 +148,8 @@ def _configure_core(spec: SpeculativeConfig, settings: Settings) -> None:
     if spec.target_parallel_config.pipeline_parallel_size > 1:
         raise core_refusal("pipeline parallelism, since it cannot check every stage's backends")
     spec.custom_method = CORE_METHOD
+    if settings.flags.max_draft == 0:  # every step verifies the full length, and 0 is refused
+        spec.num_speculative_tokens = 1
     # No salt reaches the core, so a shared scope would mix the text of tenants.
     settings.flags = replace(settings.flags, share=False)
 

@@ -20,7 +20,6 @@ from echodraft.policy.gauges import Gauges
 
 logger = logging.getLogger("vllm.echodraft")
 
-_GAUGE_DECIMALS = 6
 # For each step that the loggers have yet to see, the draft positions that a stop string cut off.
 _UNSENT: WeakKeyDictionary[IterationStats, Counter[int]] = WeakKeyDictionary()
 
@@ -112,8 +111,7 @@ class DraftingStatLogger(loggers.AggregateStatLoggerBase):
             # leaves out the steps that have none under sync scheduling.
             steps = len(iteration_stats.inter_token_latencies_iter)
         acceptance.deduct(scheduler_stats, self._unsent)
-        counts = _complete(report.counts, steps, scheduler_stats)
-        gauges = Gauges(*(each and round(each, _GAUGE_DECIMALS) for each in report.gauges))
+        counts, gauges = _complete(report.counts, steps, scheduler_stats), report.gauges
         for series, prometheus in self._series:
             series.add(prometheus.per_engine_labelvalues[engine_idx], counts, gauges)
         line = 0 if self._logs_one_line else engine_idx

@@ -37,10 +37,8 @@ class Reservation:
         self._length = widths[-1] - 1  # that the last step has set
         self._grammars = 0  # the requests that had one in the last step
 
-    def before_step(self, live_flags: LiveValues | None) -> None:
+    def before_step(self) -> None:
         """Shorten the drafts for prefills that have come since they were set."""
-        if live_flags is not None:
-            self._max_draft = live_flags.max_draft
         if self._length < self._least:
             return
         scheduler = self._scheduler
@@ -55,8 +53,10 @@ class Reservation:
             for request in scheduler.running:
                 request.spec_token_ids = request.spec_token_ids[:length]
 
-    def after_step(self, scheduled: SchedulerOutput) -> None:
+    def after_step(self, scheduled: SchedulerOutput, live_flags: LiveValues | None) -> None:
         """Set how long the drafts for the next step may be."""
+        if live_flags is not None:
+            self._max_draft = live_flags.max_draft
         tokens, drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
         budget = self._scheduler.max_num_scheduled_tokens
         width = self._width(budget)

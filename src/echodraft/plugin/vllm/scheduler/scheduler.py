@@ -68,22 +68,22 @@ class EchodraftScheduler(Scheduler):
 
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        live_flags = self._poll_live_flags()
         if self._reservation is not None:
-            self._reservation.before_step(live_flags)
-        scheduled = super().schedule(*args, **kwargs)
-        joining = (self.requests[data.req_id] for data in scheduled.scheduled_new_reqs)
-        scopes = {request.request_id: self._scopes.of(request) for request in joining}
-        note = wire.StepNote(scopes, live_flags, self._planned_width(scheduled))
-        wire.send_to_workers(scheduled, note)
-        return scheduled
+            self._reservation.before_step()
+        return super().schedule(*args, **kwargs)
 
     @override
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
-        """`schedule` calls this last. An async scheduler then reserves the next step's drafts."""
+        """`schedule` calls this last, also where a user's class has its own copy of that method.
+        An async scheduler then reserves the next step's drafts."""
         super()._update_after_schedule(scheduler_output)
+        live_flags = self._poll_live_flags()
         if self._reservation is not None:
-            self._reservation.after_step(scheduler_output)
+            self._reservation.after_step(scheduler_output, live_flags)
+        joining = (self.requests[data.req_id] for data in scheduler_output.scheduled_new_reqs)
+        scopes = {request.request_id: self._scopes.of(request) for request in joining}
+        note = wire.StepNote(scopes, live_flags, self._planned_width(scheduler_output))
+        wire.send_to_workers(scheduler_output, note)
 
     @override
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
@@ -105,7 +105,7 @@ class EchodraftScheduler(Scheduler):
             for request in filter(None, map(self.requests.get, model_runner_output.req_ids)):
                 self._planned_widths[request] = report.next_width
         for client in outputs.values():
-            # Only our stat logger in the Python front end would take the report out again.
+            # The Rust front end would count our entries as LoRA adapters.
             if client.scheduler_stats and not envs.VLLM_USE_RUST_FRONTEND:
                 counted = _count_head_tokens(report, model_runner_output, outputs)
                 wire.send_to_front_end(client.scheduler_stats, counted)

@@ -4,6 +4,7 @@ A step goes from `scheduler.scheduler` to `execute_model` and `sample_tokens` be
 messages in `wire`. `trimmer` chooses how much of each draft to verify, and `speculator` drafts.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,14 @@ from echodraft.plugin.vllm.worker.host_copies import HostCopies
 from echodraft.plugin.vllm.worker.speculator import EchodraftSpeculator
 from echodraft.plugin.vllm.worker.step import WorkerStep
 from echodraft.plugin.vllm.worker.trimmer import Untrimmed
+
+logger = logging.getLogger("vllm.echodraft")
+
+_NO_SCOPES = (
+    "echodraft: the scheduler does not pass our messages on, so each request is kept apart and "
+    "live flags have no effect. A scheduler_cls must derive from vLLM's Scheduler, and return the "
+    "SchedulerOutput that it gave to _update_after_schedule."
+)
 
 
 class EchodraftRunner(GPUModelRunner):
@@ -54,6 +63,9 @@ class EchodraftRunner(GPUModelRunner):
             self.trimmer.set_limits(note.live_flags)
         if self.speculator is not None:
             self.speculator.scopes = note.scopes
+            if self._expects_scopes and scheduler_output.scheduled_new_reqs and not note.scopes:
+                self._expects_scopes = False
+                logger.warning(_NO_SCOPES)
         if dummy_run:
             self.step = self.trimmer.trim_dummy(scheduler_output)
         elif scheduler_output.total_num_scheduled_tokens:
@@ -165,7 +177,9 @@ class EchodraftRunner(GPUModelRunner):
         startup.check_other_instances(self.vllm_config)
         self.host_copies = HostCopies(self.device)
         self.trimmer = Untrimmed(self, "the model has no KV cache")
-        self._needs_exact_lengths = False
+        # The runner of an encoder-only instance has an `execute_model` that never calls ours.
+        self.step = WorkerStep(SchedulerOutput.make_empty())
+        self._needs_exact_lengths = self._expects_scopes = False
 
     @override
     def initialize_kv_cache(
@@ -182,6 +196,7 @@ class EchodraftRunner(GPUModelRunner):
             # vLLM calls `reset_state` before the last of its warm-up's requests.
             self.speculator.drafter.clear_memory()
         self.trimmer.start()
+        self._expects_scopes = True
         return self.trimmer.widths
 
     @override

@@ -141,10 +141,15 @@ class LocalTrimmer(Untrimmed):
         if server.shape is Shape.DEVICE and lag:
             self.device_lengths = DeviceLengths(runner)
         self._ranks = Ranks(get_tp_group())
-        self._in_step = ranks_run_in_step(runner.vllm_config)
+        config = runner.vllm_config
+        self._in_step = ranks_run_in_step(config)
         # Variable-length graphs take ranks of any widths, and so does a server with no graphs.
-        has_graphs = not runner.vllm_config.model_config.enforce_eager
+        has_graphs = not config.model_config.enforce_eager
         self._votes = self._in_step and has_graphs and server.shape is not Shape.DEVICE
+        # Where each step ends before the next is scheduled, a grammar cuts a draft at its first
+        # invalid token. That must not shorten the others, and the host's lengths are exact.
+        overlaps = config.scheduler_config.async_scheduling or config.max_concurrent_batches > 1
+        self._short_drafts_stand_alone = not overlaps and not self._votes
         self.loop: PlanLoop | None = None
         self._clock: Readback | None = None  # on the rank that plans
         self._timed: Candidate | None = None
@@ -204,7 +209,8 @@ class LocalTrimmer(Untrimmed):
         self, limits: dict[str, int], prefill_rows: int, planned_width: int | None
     ) -> list[int] | int:
         """Each request's draft length, or else a total for the device to share out."""
-        usual = statistics.median_high(length for length in limits.values() if length)
+        among = max if self._short_drafts_stand_alone else statistics.median_high
+        usual = among([length for length in limits.values() if length])
         return self._ranks.on_first(self._ask_planner, limits, prefill_rows, usual)
 
     def _ask_planner(
@@ -217,7 +223,8 @@ class LocalTrimmer(Untrimmed):
         return int(plan.draft_tokens) if plan.lengths is None else [*map(int, plan.lengths)]
 
     def _one_width(self, plan: list[int], limits: dict[str, int], prefill_rows: int) -> int:
-        widest = 1 + min(limits.values(), default=0)
+        among = max if self._short_drafts_stand_alone else min
+        widest = 1 + among(limits.values(), default=0)
         # A width with no graph may also cost a backend new buffers.
         width = widest_within(self.widths, min(1 + max(plan, default=0), widest))
         if not self._votes:
