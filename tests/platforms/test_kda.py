@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from echodraft.platforms.ascend.kda import verify_with_parallel_gates
-from tests.rigs.sglang_scheduler import ForkedCommand
+from tests.rigs.sglang_scheduler import fork
 
 GATES, TILE = (f"SGLANG_NPU_KDA_VERIFY_{name}" for name in ("PARALLEL_GATES", "VALUE_BLOCK_SIZE"))
 SETTINGS = {
@@ -22,7 +22,7 @@ def runs(tmp_path_factory):
     results, path = {}, tmp_path_factory.mktemp("kda") / "results.pt"
     log = path.with_name("log")
     for name, flags in SETTINGS.items():
-        run = ForkedCommand("tests.rigs.kda_backend", [path], {GATES: "", TILE: "", **flags}, log)
+        run = fork("tests.rigs.kda_backend", [path], {GATES: "", TILE: "", **flags}, log)
         run.wait()
         assert run.poll() == 0, log.read_text()
         results[name] = torch.load(path)

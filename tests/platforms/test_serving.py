@@ -106,8 +106,8 @@ def test_samples_follow_the_model(server):
 def test_other_layouts_schedules_and_drafters(plain, encode, env, arguments):
     with ngram(*arguments, env=env | STEADY) as server:
         assert_serves(server, plain, encode, overlapped=IN_TURN[0] not in arguments)
-        for kind in "kv-move", "reconstruction":
-            assert bool(server.records(kind)) == ("ECHODRAFT_DRAFTER" in env)
+        assert server.records("kv-move") == [], "only chains are verified"
+        assert bool(server.records("reconstruction")) == ("ECHODRAFT_DRAFTER" in env)
 
 
 @pytest.mark.parametrize(

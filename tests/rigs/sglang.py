@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.rigs.server import Server, model_path
-from tests.rigs.sglang_scheduler import ForkedCommand
+from tests.rigs.sglang_scheduler import fork
 
 COMMAND = (sys.executable, "-m", "sglang.launch_server")
 NGRAM = ("--speculative-algorithm", "NGRAM")
@@ -73,7 +73,7 @@ class _OnRig(SGLangServer):
     def _start(self):
         if not self._warm:
             return super()._start()
-        return ForkedCommand(COMMAND[-1], self._command[len(COMMAND) :], self._env, self._log.name)
+        return fork(COMMAND[-1], self._command[len(COMMAND) :], self._env, self._log.name)
 
     @classmethod
     def launch(cls, *arguments, features=(), model=None, graphs=False):

@@ -5,18 +5,16 @@ A fork starts in a second or two, so each backend and each model can have a sche
 
 import functools
 import logging
-import multiprocessing.forkserver
 import os
-import runpy
 import sys
 import traceback
 from array import array
 from itertools import count
 from logging.handlers import BufferingHandler
-from pathlib import Path
 from unittest import mock
 
-from tests.rigs.server import START_SECONDS, engine_environment, free_port
+from tests.rigs.forking import ForkedCommand, start_fork_server
+from tests.rigs.server import START_SECONDS, free_port
 
 _DEFAULTS = {
     "device": "cpu",
@@ -39,16 +37,8 @@ _DEFAULTS = {
 @functools.cache
 def _fork_server():
     """A process that has imported SGLang and loaded no plugin, whatever this one has done."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.rigs.sglang_parent"])
-    root = str(Path(__file__).parents[2])
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
-    variables = engine_environment(
-        {"PYTHONPATH": path, "TRITON_INTERPRET": "1", "TQDM_DISABLE": "1"}
-    )
-    with mock.patch.dict(os.environ, variables, clear=True):
-        multiprocessing.forkserver.ensure_running()
-    return context
+    env = {"TRITON_INTERPRET": "1", "TQDM_DISABLE": "1"}
+    return start_fork_server("tests.rigs.sglang_parent", env)
 
 
 def _child(sender, env, path, call):
@@ -86,28 +76,8 @@ def forked(function, *args, env=(), features=(), path=(), **kwargs):
     return result
 
 
-def _run_module(module, arguments, env, log):
-    os.setsid()
-    with open(log, "ab") as file:
-        for stream in sys.stdout, sys.stderr:
-            os.dup2(file.fileno(), stream.fileno())
-    os.environ.update(env)
-    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
-    sys.argv[1:] = arguments
-    sys.modules.pop(module, None)
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
-
-
-class ForkedCommand:
-    """Like a `Popen` of `python -m module` in a new session, less the time to import SGLang.
-
-    Of `env`, a variable that SGLang reads as it is imported has no effect.
-    """
-
-    def __init__(self, module, arguments, env, log):
-        process = _fork_server().Process(target=_run_module, args=(module, arguments, env, log))
-        process.start()
-        self.pid, self.wait, self.poll = process.pid, process.join, lambda: process.exitcode
+def fork(module, arguments, env, log):
+    return ForkedCommand(_fork_server(), module, arguments, env, log)
 
 
 class Engine:

@@ -2,21 +2,17 @@
 
 import functools
 import json
-import multiprocessing.forkserver
-import os
 import sys
 import tempfile
 from collections import Counter
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.rigs.server import Server, engine_environment, model_path
-from tests.rigs.sglang_scheduler import _run_module
+from tests.rigs.forking import ForkedCommand, start_fork_server
+from tests.rigs.server import Server, model_path
 
 RIG_ENV = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -43,23 +39,11 @@ def speculate(method="echodraft", **settings):
 
 @functools.cache
 def _fork_server():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.rigs.vllm_parent"])
-    path = os.pathsep.join(
-        filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])])
-    )
-    with mock.patch.dict(
-        os.environ, engine_environment(RIG_ENV | {"PYTHONPATH": path}), clear=True
-    ):
-        multiprocessing.forkserver.ensure_running()
-    return context
+    return start_fork_server("tests.rigs.vllm_parent", RIG_ENV)
 
 
 def fork(module, arguments, env, log):
-    """Like a `Popen` of `python -m module` in a new session, less the time to import vLLM."""
-    process = _fork_server().Process(target=_run_module, args=(module, arguments, env, log))
-    process.start()
-    return SimpleNamespace(pid=process.pid, wait=process.join, poll=lambda: process.exitcode)
+    return ForkedCommand(_fork_server(), module, arguments, env, log)
 
 
 class VLLM(Server):

@@ -1,9 +1,7 @@
 """The rig's platform."""
 
 import functools
-import importlib.util
 import os
-from pathlib import Path
 
 import psutil
 import torch
@@ -11,14 +9,6 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 # The engine core calls these as it shuts down, and they raise where there is no accelerator.
 torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
-
-
-def _load_kernel_traces():
-    """The module is the SGLang rig's, whose package is not installed beside vLLM."""
-    path = Path(__file__).parents[2] / "sglang_cpu/sglang_cpu_rig/kernel_traces.py"
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 def _constant(value):
@@ -71,13 +61,10 @@ class RigPlatform(Platform):
     @classmethod
     @functools.cache  # each engine of a process asks
     def register_triton_kernel_overrides(cls):
-        import triton.language as tl
-
-        from vllm_cpu_rig import interpreter, sampling
+        from vllm_cpu_rig import interpreter, kernel_traces, sampling
 
         interpreter.speed_up()
-        _load_kernel_traces().install()
-        tl.pointer_type.__hash__ = lambda kind: hash(kind.name)  # vLLM casts to one, in a trace
+        kernel_traces.install()
         interpreter.skip_autotuning()
         interpreter.let_grids_set_arguments()
         sampling.install()

@@ -45,6 +45,7 @@ class EchodraftRunner(GPUModelRunner):
 
     speculator: EchodraftSpeculator | None
     step: WorkerStep
+    _expects_scopes: bool
 
     # A step.
 

@@ -301,6 +301,7 @@ def _launch_in_place():
 
 
 def install():
+    tl.pointer_type.__hash__ = lambda kind: hash(kind.name)  # vLLM casts to one, in a trace
     _patch_the_language_once()
     _launch_in_place()
     call_helper, reduce = interpreter.InterpretedFunction.__call__, interpreter.ReduceOps.apply_impl
