@@ -6,11 +6,10 @@ interface. On a supported release, hooks add trimming, scopes, predictions, seed
 
 import contextlib
 import logging
-from importlib import metadata
 from importlib.util import find_spec
 
 from echodraft.flags import FlagError, Flags, read_flags, settings
-from echodraft.plugin.releases import SUPPORTED, core_refusal, core_runs_alone
+from echodraft.plugin.releases import SUPPORTED, core_refusal, core_runs_alone, installed_version
 
 METHOD = "echodraft"
 # On a release that is newer than the supported ones, the method becomes this one.
@@ -31,7 +30,7 @@ def register() -> None:
     except ImportError:
         logging.getLogger("vllm.echodraft").warning(
             "vllm %s takes no custom speculative method: echodraft needs vllm%s",
-            metadata.version("vllm"),
+            installed_version("vllm"),
             SUPPORTED["vllm"],
         )
         return

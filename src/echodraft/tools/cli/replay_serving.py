@@ -11,7 +11,7 @@ from echodraft.tools.cli import common
 from echodraft.tools.replay.serving.architecture import Architecture, from_params
 from echodraft.tools.replay.serving.assumptions import (
     HOST_WAIT_MS,
-    Backend,
+    BackendName,
     Lengths,
     Setup,
 )
@@ -59,7 +59,7 @@ LengthsOption = Annotated[
         "the most that the usual attention backend allows",
     ),
 ]
-BackendOption = Annotated[Backend | None, _option("As ECHODRAFT_BACKEND.", "auto")]
+BackendOption = Annotated[BackendName | None, _option("As ECHODRAFT_BACKEND.", "auto")]
 HostWaitOption = Annotated[
     float | None,
     _option("The device's idle time in a step drafted on the host.", f"{HOST_WAIT_MS}"),

@@ -28,7 +28,7 @@ ONE_WIDTH = Support(Shape.UNIFORM, "takes requests of unequal widths for prefill
 AS_PREFILLS = Support(Shape.FIXED, "verifies drafts as prefills")
 
 
-class Backend(NamedTuple):
+class BuilderRow(NamedTuple):
     """A row for one metadata builder class. A subclass may change anything, so it has no row.
 
     Attributes:
@@ -83,14 +83,14 @@ def _recurrent_state(builder: Any) -> Support | None:
     return None
 
 
-_HOST = Backend(ANY_WIDTHS)
-_DEVICE = Backend(ANY_WIDTHS, reads_device_lengths=True)
-_MLA = Backend(ANY_WIDTHS, _mla, trusts_host_context=True)
+_HOST = BuilderRow(ANY_WIDTHS)
+_DEVICE = BuilderRow(ANY_WIDTHS, reads_device_lengths=True)
+_MLA = BuilderRow(ANY_WIDTHS, _mla, trusts_host_context=True)
 _DEVICE_MLA = _MLA._replace(reads_device_lengths=True)
 _ONE_WIDTH_MLA = _MLA._replace(support=ONE_WIDTH)
 _STATE = _HOST._replace(lower=_recurrent_state)
 _DEVICE_STATE = _DEVICE._replace(lower=_recurrent_state)
-_PREFILLS = Backend(AS_PREFILLS, trusts_host_context=True)
+_PREFILLS = BuilderRow(AS_PREFILLS, trusts_host_context=True)
 
 BUILDERS = {
     f"{_V1}.flash_attn.FlashAttentionMetadataBuilder": _DEVICE,
@@ -105,7 +105,7 @@ BUILDERS = {
     f"{_V1}.rocm_aiter_unified_attn.RocmAiterUnifiedAttentionMetadataBuilder": _DEVICE,
     f"{_V1}.rocm_segmented_attn.RocmSegmentedAttentionMetadataBuilder": _HOST,
     f"{_V1}.rocm_aiter_fa.AiterFlashAttentionMetadataBuilder": _HOST,
-    f"{_V1}.rocm_rdna_attn.RocmRdnaMetadataBuilder": Backend(ONE_WIDTH),
+    f"{_V1}.rocm_rdna_attn.RocmRdnaMetadataBuilder": BuilderRow(ONE_WIDTH),
     f"{_V1}.flex_attention.FlexAttentionMetadataBuilder": _HOST,
     f"{_V1}.cpu_attn.CPUAttentionMetadataBuilder": _HOST,
     f"{_V1}.xpu_attn.XpuAttentionMetadataBuilder": _HOST,
@@ -199,7 +199,7 @@ def unwrapped(builder: type) -> type:
     return unwrapped(builder.__bases__[0]) if qualified_name(builder) in WRAPPERS else builder
 
 
-def row_of(builder: type) -> Backend | None:
+def row_of(builder: type) -> BuilderRow | None:
     """A builder from outside vLLM may vouch for itself, by declaring graphs for any batch.
 
     Several of vLLM's own declare that and still assume the full width. An inherited declaration
@@ -213,7 +213,7 @@ def row_of(builder: type) -> Backend | None:
     return None
 
 
-def prefill_paths(builder: type) -> list[Backend]:
+def prefill_paths(builder: type) -> list[BuilderRow]:
     """The rows of the class and its bases that trust the host's context lengths."""
     rows = (BUILDERS.get(qualified_name(base)) for base in builder.__mro__)
     return [row for row in rows if row and row.trusts_host_context]

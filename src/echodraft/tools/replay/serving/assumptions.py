@@ -19,7 +19,7 @@ from echodraft.tools.replay.serving.roofline import Roofline
 from echodraft.tools.replay.serving.sglang_facts import sglang_capabilities
 
 Lengths = Literal["fixed", "uniform", "host", "device"]
-Backend = Literal["auto", "host", "triton"]
+BackendName = Literal["auto", "host", "triton"]
 
 SHAPES: dict[Lengths, Shape] = {
     "fixed": Shape.FIXED,
@@ -102,7 +102,7 @@ def choose_setup(
     *,
     engine: Engine | None = None,
     lengths: Lengths | None = None,
-    backend: Backend | None = None,
+    backend: BackendName | None = None,
     trees: bool | None = None,
     max_draft_tokens: int | None = None,
     host_wait_ms: float | None = None,
