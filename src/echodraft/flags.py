@@ -60,6 +60,7 @@ class Flags:
     sampling: bool = _switch("ECHODRAFT_SAMPLING")
     joint: bool = _switch("ECHODRAFT_JOINT", default=False)
     check_version: bool = _switch("ECHODRAFT_CHECK_VERSION")
+    self_check: bool = _switch("ECHODRAFT_SELF_CHECK")
     backend: str | None = _flag(
         "ECHODRAFT_BACKEND", None, _BACKENDS.__getitem__, "auto, host or triton"
     )
