@@ -117,6 +117,26 @@ def test_rows_beside_a_prefill_cost_what_they_do_at_its_size():
     assert plan(planner, 0.04 * COPY, prefill_rows=500).draft_tokens == 0
 
 
+@pytest.mark.parametrize("shape", [Shape.UNIFORM, Shape.RAGGED, Shape.DEVICE])
+def test_a_server_may_forbid_drafts_beside_a_prefill(shape):
+    planner = planner_for(shape, drafts_beside_prefill=False)
+    assert plan(planner, COPY, prefill_rows=1).lengths.tolist() == [0]
+    assert plan(planner, COPY).lengths.tolist() == [8]
+
+
+@pytest.mark.parametrize("lagged", [False, True])
+@pytest.mark.parametrize("widths", [(1,), (1, 4)])
+@pytest.mark.parametrize("shape", [Shape.UNIFORM, Shape.RAGGED, Shape.DEVICE])
+def test_a_server_may_be_narrower_than_the_drafts(shape, widths, lagged):
+    server = Server(shape, widths, 32)
+    planner = Planner(server, take_profile(server, lambda *_: 0.01), 32, lagged=lagged)
+    for turn in range(20):
+        assert (planner.begin_drafting(1) is None) == (widths == (1,))
+        step, total, _ = plan(planner, COPY, prefill_rows=turn % 2)
+        planner.observe(Timing(step, 0.01))
+    assert total == widths[-1] - 1
+
+
 @given(
     st.sampled_from(Shape),
     st.sampled_from([0.1, lambda step: 1 + step.rows / 30]),

@@ -137,8 +137,7 @@ class PlanLoop:
             if probabilities is not None:
                 if self._blind:  # a request that the scheduler has left out still holds that draft
                     indices[self._last_launches[indices] == number] = FINISHED
-                longest = self.planner.server.widths[-1] - 1  # the buffers may have room for more
-                self.planner.record(indices, probabilities[:, :longest])
+                self.planner.record(indices, probabilities)
             if step is None or seconds is None:
                 continue
             observe = self._timings.add if self._timings else self.planner.observe

@@ -171,6 +171,7 @@ class Planner:
 
     def record(self, indices: Indices, probabilities: Probabilities) -> None:
         """Take in the latest drafts that have reached the host. An index may be `FINISHED`."""
+        probabilities = probabilities[:, : self._max_draft]  # the drafter may make longer ones
         self._drafts.record(indices, probabilities)
         self._has_new_drafts = True
         if self._head_steps:
@@ -222,6 +223,8 @@ class Planner:
         """
         size = len(indices)
         limit = self.max_draft if max_draft is None else min(max_draft, self.max_draft)
+        if prefill_rows and not self.server.drafts_beside_prefill:
+            limit = 0
         choices, bucket = self._choices(size, limit, prefill_rows > 0, uniform), self._bucket(size)
         self._steps += 1
         bucket.steps += 1

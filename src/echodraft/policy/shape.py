@@ -50,6 +50,7 @@ class Server:
         ragged_graphs: For the rows of each graph, the most requests that it holds.
         piecewise_graphs: The rows of each.
         max_rows: The most that a step with drafts may have, before padding.
+        drafts_beside_prefill: Whether a step with prefill rows may verify drafts.
     """
 
     shape: Shape
@@ -59,6 +60,7 @@ class Server:
     ragged_graphs: Mapping[int, int] = field(default_factory=dict)
     piecewise_graphs: Sequence[int] = ()
     max_rows: int | None = None
+    drafts_beside_prefill: bool = True
 
     def uniform_step(self, batch_size: int, width: int) -> Step:
         if padded := _round_up(batch_size, self.uniform_graphs.get(width, ())):
