@@ -8,11 +8,13 @@ samples, accepts drafts and commits their KV and recurrent states from there.
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
 
 _COLUMNS = 2048  # of each row's logits that are compared: a wrong hidden state moves them all
 _CERTAIN = 100.0  # a logit that is sampled at any temperature that the check uses
@@ -33,7 +35,7 @@ class Kind(NamedTuple):
     """A kind of step.
 
     Attributes:
-        eager: Whether it runs with no graph. If not, it replays whichever graph it would in service.
+        eager: Whether it runs with no graph. Otherwise it replays its usual graph.
         beside_prefill: Whether a prompt is prefilled in the same forward pass.
     """
 
@@ -143,10 +145,10 @@ class Driver(Protocol):
         """Each rank's `value`, in the same order on every rank."""
 
 
-def steer(logits: torch.Tensor, targets: Sequence[int], vocab_size: int) -> NDArray[np.float32]:
+def steer(logits: "torch.Tensor", targets: Sequence[int], vocab_size: int) -> NDArray[np.float32]:
     """Return a sample of `logits` [rows, columns], and overwrite them to choose `targets`."""
     stride = -(-vocab_size // _COLUMNS)
-    sample = logits[:, :vocab_size:stride].to("cpu", torch.float32, copy=True).numpy()
+    sample = logits[:, :vocab_size:stride].float().to("cpu", copy=True).numpy()
     logits.zero_()
-    logits.scatter_(1, torch.tensor(targets, device=logits.device)[:, None], _CERTAIN)
+    logits[[*range(len(targets))], [*targets]] = _CERTAIN
     return sample

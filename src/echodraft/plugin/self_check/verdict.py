@@ -77,7 +77,8 @@ class Verdict:
         widths = tuple(each for each in server.widths if each == 1 or each in self.shapes.widths)
         graphs = {width: sizes for width, sizes in server.uniform_graphs.items() if width in widths}
         shape = server.shape if self.shapes.ragged else min(server.shape, Shape.UNIFORM)
-        return replace(server, shape=shape, widths=widths, uniform_graphs=graphs)
+        narrowed = replace(server, shape=shape, widths=widths, uniform_graphs=graphs)
+        return replace(narrowed, drafts_beside_prefill=self.shapes.beside_prefill)
 
     def summary(self) -> str:
         """For the log. A verdict with faults deserves a warning."""
