@@ -132,13 +132,15 @@ def test_a_scheduler_that_drops_the_scopes_gets_a_warning(caplog_vllm, model, sc
 def test_a_grammar_shortens_no_other_draft_under_sync_scheduling(model, attention):
     env = {"RIG_ATTENTION": attention, "ECHODRAFT_TOKEN_COST": "0.01"}
     with vllm_engine.started(model, env=env, enforce_eager=True, async_scheduling=False) as engine:
-        engine.add("copy", [ord("a")] * 30, 100, allowed_token_ids=[ord("a")])
+        engine.add("copy", [ord("a")] * 30, 100, "copy", allowed_token_ids=[ord("a")])
         for seed in range(2):
             letters = {"structured_outputs": StructuredOutputsParams(regex="[b-z]{40}")}
-            engine.add(str(seed), [1], 40, temperature=2.0, seed=seed, ignore_eos=False, **letters)
+            sampling = {"temperature": 2.0, "seed": seed, "ignore_eos": False}
+            engine.add(str(seed), [1], 40, f"salt {seed}", **sampling, **letters)
         engine.finish()
         widths = [sorted(step["tokens"]) for step in engine.take_steps() if not step["prefill"]]
-    assert any(len(step) == 3 and step[1] <= 2 and step[2] > 4 for step in widths)
+    assert [step[-1] for step in widths[:4]] == [17] * 4
+    assert any(step[1] < 8 for step in widths[:4]), "the grammars have cut both other drafts"
 
 
 def test_an_encoders_runner_prepares_a_batch_without_our_execute_model(model):
