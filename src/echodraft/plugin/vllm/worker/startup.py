@@ -6,13 +6,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from torch.distributed.constants import default_pg_timeout
 from vllm.config import VllmConfig
 from vllm.distributed import get_dp_group, get_pp_group
 from vllm.distributed.utils import get_cpu_distributed_timeout_or_none
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 
 from echodraft.plugin.hooks import StartupError
@@ -29,12 +29,9 @@ from echodraft.plugin.vllm.config.facts import ranks_run_in_step, read_facts
 from echodraft.plugin.vllm.config.sizing import step_widths
 from echodraft.plugin.vllm.wire import settings_of, spec_of
 from echodraft.plugin.vllm.worker import backends, grammar, graphs, sampling
-from echodraft.plugin.vllm.worker.speculator import choose_backend
+from echodraft.plugin.vllm.worker.speculator import EchodraftSpeculator, choose_backend
 from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer, PipelineTrimmer, Untrimmed
 from echodraft.policy.shape import Shape
-
-if TYPE_CHECKING:
-    from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 
 logger = logging.getLogger("vllm.echodraft")
 
@@ -70,7 +67,7 @@ def _nixl_misses_state_sizes(config: VllmConfig) -> bool:
 
 
 @contextmanager
-def loaded_facts(runner: EchodraftRunner, kv_cache_config: KVCacheConfig) -> Iterator[Facts]:
+def loaded_facts(runner: GPUModelRunner, kv_cache_config: KVCacheConfig) -> Iterator[Facts]:
     """Within it, the metadata builders are made for device lengths, if the model can have those.
 
     They go by vLLM's flag for adaptive verification. Set earlier, the flag would change the choice
@@ -91,7 +88,7 @@ def loaded_facts(runner: EchodraftRunner, kv_cache_config: KVCacheConfig) -> Ite
 
 
 def choose_shape(
-    runner: EchodraftRunner, facts: Facts, is_profiling: bool
+    runner: GPUModelRunner, facts: Facts, is_profiling: bool
 ) -> tuple[Untrimmed, bool]:
     """Returns the trimmer, and whether a step of unequal widths must wait for true context lengths.
 
@@ -108,7 +105,7 @@ def choose_shape(
     able, widest = capabilities(facts), min(stage.widest_fast_step for stage in stages)
     trimmer = _untrimmed(runner, facts, able) or _trimmed(runner, facts, able, widest)
 
-    if (speculator := runner.speculator) is not None:
+    if isinstance(speculator := runner.speculator, EchodraftSpeculator):
         seeds = sampling.extend_sampler(runner.rejection_sampler, speculator)
         if not is_profiling:
             length, width = config.num_speculative_tokens, config.uniform_decode_query_len
@@ -119,7 +116,7 @@ def choose_shape(
     return trimmer, is_async and not loaded.takes_unequal_widths
 
 
-def _untrimmed(runner: EchodraftRunner, facts: Facts, able: Capabilities) -> Untrimmed | None:
+def _untrimmed(runner: GPUModelRunner, facts: Facts, able: Capabilities) -> Untrimmed | None:
     settings, length = settings_of(runner.vllm_config), runner.vllm_config.num_speculative_tokens
     if Feature.VLLM_TRIMS in facts.features:
         return Untrimmed(runner, "vLLM's adaptive verification trims by our confidences")
@@ -141,7 +138,7 @@ def _untrimmed(runner: EchodraftRunner, facts: Facts, able: Capabilities) -> Unt
 
 
 def _trimmed(
-    runner: EchodraftRunner, facts: Facts, able: Capabilities, widest_fast_step: int
+    runner: GPUModelRunner, facts: Facts, able: Capabilities, widest_fast_step: int
 ) -> LocalTrimmer:
     """Ask for the shape's graphs, and make the trimmer that plans its steps."""
     config, steps = runner.vllm_config, facts.head_steps

@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from vllm.distributed import get_tp_group
 from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from echodraft.drafting.backend import DeviceDrafts
 from echodraft.plugin.live_flags import LiveValues
@@ -28,6 +28,7 @@ from echodraft.plugin.vllm.config.sizing import widest_within
 from echodraft.plugin.vllm.wire import settings_of
 from echodraft.plugin.vllm.worker.data_parallel import Vote, agree_on_width
 from echodraft.plugin.vllm.worker.device_lengths import DeviceLengths
+from echodraft.plugin.vllm.worker.host_copies import HostCopies
 from echodraft.plugin.vllm.worker.profiling import time_dummy_step
 from echodraft.plugin.vllm.worker.speculator import DraftOrders
 from echodraft.plugin.vllm.worker.step import WorkerStep, cut, reshape_dummy, scheduled_drafts
@@ -38,9 +39,6 @@ from echodraft.policy.loop import PlanLoop
 from echodraft.policy.planner import Planner
 from echodraft.policy.profile import take_profile
 from echodraft.policy.shape import Server, Shape
-
-if TYPE_CHECKING:
-    from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 
 logger = logging.getLogger("vllm.echodraft")
 
@@ -58,7 +56,7 @@ class Untrimmed:
     widths: Sequence[int] = ()
     device_lengths: DeviceLengths | None = None
 
-    def __init__(self, runner: EchodraftRunner, mode: str) -> None:
+    def __init__(self, runner: GPUModelRunner, mode: str) -> None:
         self._runner, self.mode = runner, mode
         self._settings = settings_of(runner.vllm_config)
         self._max_draft = self._longest = runner.vllm_config.num_speculative_tokens
@@ -126,7 +124,7 @@ class LocalTrimmer(Untrimmed):
 
     def __init__(
         self,
-        runner: EchodraftRunner,
+        runner: GPUModelRunner,
         mode: str,
         server: Server,
         longest: int,
@@ -250,7 +248,7 @@ class LocalTrimmer(Untrimmed):
             self.loop = PlanLoop(planner, in_flight, self.lag, blind=self._blind)
             if self._ranks.is_first:
                 shape = runner.max_num_reqs, runner.vllm_config.num_speculative_tokens
-                copying = runner.host_copies.copying
+                copying = HostCopies(runner.device).copying
                 self._clock = Readback(shape, in_flight, runner.device, PIN_MEMORY, copying)
         super().start()
 
