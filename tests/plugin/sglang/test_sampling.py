@@ -27,6 +27,7 @@ def ngram(*arguments, env):
     return SGLang(*NGRAM, *SHARED, *arguments, env=env)
 
 
+@pytest.mark.slow
 def test_samples_follow_the_model(server):
     assert_samples_follow_the_model(server)
 
@@ -52,6 +53,7 @@ def test_requests_without_a_seed_differ(server):
     assert len({tuple(output[1:]) for output in ids(answers)}) == 4
 
 
+@pytest.mark.slow
 def test_a_seed_gives_plain_decodings_text_whatever_the_drafts_and_the_neighbours(server, plain):
     alone = server.generate(PROSE, 24, SEEDED, cache_salt="seeds")
     assert alone["output_ids"] == plain.generate(PROSE, 24, SEEDED)["output_ids"]
@@ -95,6 +97,7 @@ def test_a_limit_that_leaves_one_token_is_greedy_under_penalties(server, plain, 
     assert answer["output_ids"] == plain.generate(COUNTING, 16, penalty)["output_ids"]
 
 
+@pytest.mark.slow
 def test_sampled_json_keeps_to_its_schema(server):
     answers = server.generate(
         [LIST] * 3, TOKENS, {"temperature": 1.2, "sampling_seed": 1, "json_schema": SCHEMA}

@@ -1,4 +1,7 @@
-"""The shared server, against plain decoding."""
+"""The shared server, against plain decoding.
+
+The slow tests repeat on a real model what the parity suite checks on a tiny one.
+"""
 
 import json
 import re
@@ -85,6 +88,7 @@ def test_streaming_gives_the_same_tokens(server, plain):
     assert len(events[-1]["output_ids"]) == TOKENS
 
 
+@pytest.mark.slow
 def test_a_stop_string_inside_an_accepted_run(server, plain):
     for stop in "quantity, price", "rstrip", ".split":
         answer, expected = (s.generate(EDIT, TOKENS, {"stop": [stop]}) for s in (server, plain))
@@ -105,6 +109,7 @@ def test_the_earliest_stop_of_an_accepted_run_ends_it(server, plain, encode):
         assert answer["meta_info"]["spec_num_proposed_drafts"] > 3  # as far as the frog
 
 
+@pytest.mark.slow
 def test_logprobs_match_plain_decoding(server, plain):
     fields = {"return_logprob": True, "top_logprobs_num": 2}
     answers, expected = (s.generate([EDIT, COUNTING, PROSE], 20, **fields) for s in (server, plain))
@@ -121,12 +126,14 @@ def test_logprobs_match_plain_decoding(server, plain):
         assert [entry[0] for entry in got] == pytest.approx([entry[0] for entry in want], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_penalties_match_plain_decoding(server, plain):
     penalties = {"frequency_penalty": 0.3, "repetition_penalty": 1.1}
     answer, expected = (s.generate([COUNTING, EDIT], 24, penalties) for s in (server, plain))
     assert [a["output_ids"] for a in answer] == [e["output_ids"] for e in expected]
 
 
+@pytest.mark.slow
 def test_one_json_schema_request(server, plain):
     answer, expected = (s.generate(LIST, TOKENS, {"json_schema": SCHEMA}) for s in (server, plain))
     assert answer["output_ids"] == expected["output_ids"]
@@ -134,6 +141,7 @@ def test_one_json_schema_request(server, plain):
     assert answer["meta_info"]["spec_num_correct_drafts"] > 0
 
 
+@pytest.mark.slow
 def test_grammar_masks_stay_on_their_own_rows(server, plain):
     schemas = [None, SCHEMA, SCHEMA, None]
     body = {
