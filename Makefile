@@ -47,7 +47,7 @@ unexport PYTHONDONTWRITEBYTECODE
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
 
-demo: $(DEMO_ENV)/.ready  ## Serve a small model with and without echodraft, and compare
+demo: $(DEMO_ENV)/.ready  ## `echodraft demo` on ENGINE, with a small model on this CPU
 	$(DEMO_ENV)/bin/python -m tests.rigs.demo $(ENGINE) $(SAVING)
 	$(if $(SAVE),$(MAKE) docs)
 

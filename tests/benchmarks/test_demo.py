@@ -1,34 +1,36 @@
-"""`make demo` keeps `ab`'s result, here from a server with no model."""
-
-import sys
+"""`make demo` checks and keeps the demo's report, here from a server with no model."""
 
 import pytest
 
 from benchmarks import results
-from tests.rigs import demo, toy_server
+from tests.rigs import demo
+from tests.rigs.toy_engines import install_toy_engines
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     def run(fault, *arguments, unmet=list):
-        bodies = [{"prompt": "Count", "group": "prose", "max_tokens": 6}]
-        flags = "no speculation:", f"echodraft: TOY={fault}"
-        launch = [sys.executable, toy_server.__file__], {"TOY_NOTES": str(tmp_path)}
-        toy = demo.Demo(bodies, flags, ["--together"], *launch, unmet)
-        monkeypatch.setitem(demo.DEMOS, "vllm", lambda: toy)
+        def on_a_toy():
+            """A toy."""
+            options = "--stock", "theirs:", "--ours", f"TOY={fault}"
+            return demo.Rig(options, (), {"TOY_NOTES": str(tmp_path), "TOY_MARGIN": "0"}, unmet)
+
+        install_toy_engines(tmp_path / "toys", monkeypatch, vllm="cpu")
+        monkeypatch.setitem(demo.RIGS, "vllm", on_a_toy)
+        monkeypatch.setattr(demo, "model_path", lambda: "toy")
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
         monkeypatch.setattr(results, "DATA", tmp_path)
         return demo.main(["vllm", *arguments])
 
     return run
 
 
-def test_a_saved_run_has_its_figures_and_its_divergences(run, capsys):
-    assert run("differs", "--save") == 1
-    assert "TPOT" in capsys.readouterr().out
+def test_a_saved_run_has_its_figures(run, capsys):
+    assert run("none", "--save") == 0
+    assert "The outputs agree" in capsys.readouterr().out
     record = results.load("demo_vllm")
     assert record["command"] == "make demo ENGINE=vllm SAVE=1"
-    assert record["results"]["groups"]["prose"]["echodraft"]["repeats"] == 3
-    assert [each["token"] for each in record["results"]["divergences"]] == [3]
+    assert record["results"]["groups"]["prose, 4 clients"]["echodraft"]["repeats"] == 1
 
 
 @pytest.mark.parametrize(("arguments", "code"), [(["none"], 0), (["exits", "--save"], 3)])
@@ -37,7 +39,14 @@ def test_a_run_that_fails_or_is_not_saved_leaves_the_data_alone(run, arguments, 
     assert not results.path_of("demo_vllm").exists()
 
 
-def test_a_server_that_did_not_run_as_promised_fails_the_demo(run, capsys):
-    assert run("none", "--save", unmet=lambda: ["draft with Triton"]) == 1
-    assert "did not draft with Triton" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("fault", "unmet", "complaint"),
+    [
+        ("none", ["draft with Triton"], "did not draft with Triton"),
+        ("differs", [], "did not give plain decoding's tokens"),  # though at a near-tie
+    ],
+)
+def test_a_server_that_did_not_run_as_promised_fails_the_demo(run, capsys, fault, unmet, complaint):
+    assert run(fault, "--save", unmet=lambda: unmet) == 1
+    assert complaint in capsys.readouterr().err
     assert not results.path_of("demo_vllm").exists()

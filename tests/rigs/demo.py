@@ -1,101 +1,110 @@
-"""`make demo`: `echodraft ab` on a real engine and a small model, on this machine's CPU.
+"""`make demo`: `echodraft demo` on a real engine and a small model, on this machine's CPU.
 
-python -m tests.rigs.demo {sglang,sglang-npu,vllm} [--save]
+python -m tests.rigs.demo {sglang,sglang-npu,vllm} [--save] [options of `echodraft demo`]
 """
 
 import argparse
 import json
+import os
 import shlex
 import sys
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from benchmarks.results import add_save_option, save
-from echodraft.tools.cli.ab_tables import print_summary
-from examples.workloads import requests, run_ab
+from echodraft.tools.cli import app
 from patches.series import Series
 from tests.rigs import sglang, vllm
-from tests.rigs.server import engine_environment
+from tests.rigs.server import MODEL, engine_environment, model_path
 
-NGRAM = shlex.join(sglang.NGRAM)
-SHORT = [*requests("code edit"), *requests("prose"), *requests("mixed batch")]
+LESS_WORK = "--clients", "1,4", "--requests", "1", "--repeats", "1", "--max-tokens", "64"
 
 
-class Demo(NamedTuple):
-    bodies: list[dict]
-    flags: tuple[str, ...]
-    options: list
-    command: list[str]
+class Rig(NamedTuple):
+    options: tuple[str, ...]  # of `echodraft demo`
+    arguments: tuple[str, ...]  # of the engine
     env: dict[str, str]
-    unmet: Callable[[], list[str]] = list  # after the run: what its server should have done
+    unmet: Callable[[], list[str]] = list  # after the run: what our server should have done
+
+
+def _on(rig, *options, **settings):
+    command, env = rig.launch("--sleep-on-idle", model=MODEL, **settings)
+    return Rig(options, tuple(command[command.index(MODEL) + 1 :]), env)
 
 
 def on_sglang():
-    print("SGLang on one CPU thread, with SmolLM2-135M-Instruct in float32. About 10 minutes.")
-    flags = "no speculation:", f"stock NGRAM: ECHODRAFT=0 {NGRAM}", f"echodraft: {NGRAM}"
-    bodies = SHORT + requests("long copy", repeats=1)  # its prefill is slow on a CPU
-    return bodies, flags, ["--together"], *sglang.SGLang.launch("--sleep-on-idle")
+    """SGLang on one CPU thread, in float32."""
+    return _on(sglang.SGLang, "--stock", f"NGRAM 12: {shlex.join(sglang.NGRAM)}")
 
 
 def on_sglang_npu():
-    print("SGLang's NPU code on the pretend Ascend. The times are a CPU's, not an NPU's.")
-    flags = "no speculation:", f"stock drafter: ECHODRAFT_DRAFTER=0 {NGRAM}", f"echodraft: {NGRAM}"
-    return SHORT, flags, ["--repeats", 1], *sglang.SGLangOnAscend.launch(graphs=True)
+    """SGLang's NPU code on the pretend Ascend, with graphs. The times are a CPU's, not an NPU's."""
+    return _on(sglang.SGLangOnAscend, graphs=True)
 
 
 def on_vllm():
+    """vLLM on the CPU rig, with its default graphs and async scheduling.
+
+    echodraft runs as on a GPU, with the Triton drafter and device lengths. Triton is interpreted,
+    so the times mean nothing.
+    """
     release, records = Series("vllm").version, tempfile.TemporaryDirectory()
-    print(f"vLLM {release} on the CPU rig, with its default graphs and async scheduling.")
-    print("echodraft runs as on a GPU, with the Triton drafter and device lengths.")
-    print("Triton is interpreted, so go by the counts and not by the times.")
-
-    def speculate(method, **options):
-        return shlex.join(vllm.speculate(method, **options))
-
+    stock = shlex.join(vllm.speculate("suffix", num_speculative_tokens=8))
     # A GPU's defaults: the Triton drafter, and no wait for the step in flight.
-    ours = speculate("echodraft", speculator_options={"async_trim": "lagged"})
-    recorded = shlex.quote(f"RIG_STEPS={records.name}")
-    lookup = {"num_speculative_tokens": 8, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
-    flags = (
-        "no speculation:",
-        f"ngram_gpu: {speculate('ngram_gpu', **lookup)}",
-        f"suffix: {speculate('suffix', num_speculative_tokens=8)}",
-        f"echodraft: ECHODRAFT_BACKEND=triton ECHODRAFT_TOKEN_COST=0.1 {recorded} {ours}",
+    ours = (
+        *("ECHODRAFT_BACKEND=triton", "ECHODRAFT_TOKEN_COST=0.1", f"RIG_STEPS={records.name}"),
+        *vllm.speculate(speculator_options={"async_trim": "lagged"}),
     )
-    # The device shares a step's rows out only in a batch. No prompt is sent twice, since `suffix`
-    # ignores salts and would draft the second answer from the first.
-    bodies = [*requests("code edit"), *requests("prose and list")]
-    options, launch = ["--repeats", 1, "--token-cost", 0.1], vllm.VLLM.launch(*vllm.GRAPHS)
-    return bodies, flags, options, *launch, lambda: vllm.missing_gpu_defaults(records.name, release)
+    return Rig(
+        ("--stock", f"suffix 8: {stock}", "--ours", shlex.join(ours)),
+        (*vllm.SMALL, *vllm.GRAPHS),
+        vllm.RIG_ENV | vllm.FORK,
+        lambda: vllm.missing_gpu_defaults(records.name, release),
+    )
 
 
-DEMOS = {"sglang": on_sglang, "sglang-npu": on_sglang_npu, "vllm": on_vllm}
-# The rest of `ab`'s result names the temporary request file.
-SAVED = "groups", "total_work", "greedy_requests", "divergences"
+RIGS = {"sglang": on_sglang, "sglang-npu": on_sglang_npu, "vllm": on_vllm}
+
+
+def run(rig, model, *options):
+    """The command's exit code, and its report if it got that far."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, engine_environment(rig.env), clear=True),
+    ):
+        path = Path(folder, "report.json")
+        words = model, "--report", path, *LESS_WORK, *rig.options, *options, "--", *rig.arguments
+        try:
+            app(["demo", *map(str, words)], prog_name="echodraft")
+        except SystemExit as end:
+            return end.code, json.loads(path.read_text()) if path.exists() else None
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("engine", choices=DEMOS)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("engine", choices=RIGS)
     add_save_option(parser)
-    args = parser.parse_args(arguments)
-    bodies, flags, options, command, env, unmet = Demo(*DEMOS[args.engine]())
-    sys.stdout.flush()
-    with tempfile.TemporaryFile() as output:
-        env = engine_environment(env)
-        code = run_ab(bodies, flags, [*options, "--json"], command, env, stdout=output)
-        output.seek(0)
-        result = output.read()
-    if result:  # otherwise `ab` has said what failed
-        summary = json.loads(result)
-        print_summary(summary)
-        if missing := unmet():
-            print(f"The server with echodraft did not {', nor '.join(missing)}.", file=sys.stderr)
-            return 1
-        if args.save:
-            name, results = f"demo_{args.engine.replace('-', '_')}", {k: summary[k] for k in SAVED}
-            save(name, results, f"make demo ENGINE={args.engine} SAVE=1")
+    args, options = parser.parse_known_args(arguments)
+    if args.save and options:
+        parser.error("--save takes no other option, since the docs name the command")
+    print(" ".join(RIGS[args.engine].__doc__.split()), flush=True)
+    rig = RIGS[args.engine]()
+    code, report = run(rig, model_path(), *options)
+    if report is None:  # the command has said what failed
+        return code
+    missing = rig.unmet()
+    # The rigs run in float32, so not even a near-tie may flip.
+    if any(each["differences"] for each in report["outputs"]["servers"].values()):
+        missing = [*missing, "give plain decoding's tokens"]
+    if missing:
+        print(f"A server did not {', nor '.join(missing)}.", file=sys.stderr)
+        return 1
+    if args.save:
+        name = f"demo_{args.engine.replace('-', '_')}"
+        save(name, report, f"make demo ENGINE={args.engine} SAVE=1")
     return code
 
 

@@ -1,7 +1,7 @@
-"""A launch command that misbehaves on request, for the tests of `ab`'s own process handling.
+"""A launch command that misbehaves on request, for the tests of `ab` and `demo` with no engine.
 
-It counts aloud over OpenAI's completions route, and has a worker that is hard to stop. `TOY` picks
-a fault. Its requests and the ids of its processes go into the folder `TOY_NOTES`.
+It counts aloud over OpenAI's routes, and has a worker that is hard to stop. `TOY` picks a fault.
+Its arguments, its requests and the ids of its processes go into the folder `TOY_NOTES`.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FAULT = os.environ.get("TOY")
+MARGIN = float(os.environ.get("TOY_MARGIN", 4))  # of its fourth token over the runner-up
 GATHERING = threading.Barrier(3)  # of the requests with the prompt "Gather"
 
 
@@ -46,8 +47,15 @@ class Handler(BaseHTTPRequestHandler):
                 threading.Event().wait()
             if FAULT == "dies" and not is_warm_up and token == 2:
                 os._exit(1)
-            token += 100 * (FAULT == "differs" and token >= 3)
-            self._send({"choices": [{"text": f" {token}", "token_ids": [token]}]})
+            if FAULT == "slow":
+                time.sleep(0.02)
+            differs = FAULT == "differs" or (FAULT == "unsteady" and not body.get("logprobs"))
+            best = [{"logprob": 0}, {"logprob": -MARGIN if token == 3 else -9}]
+            token += 100 * (differs and token >= 3)
+            choice = {"text": f" {token}", "token_ids": [token]}
+            if body.get("logprobs") and MARGIN >= 0:
+                choice["logprobs"] = {"content": [{"top_logprobs": best}]}
+            self._send({"choices": [choice]})
         self._send({"choices": [], "usage": {"completion_tokens": body["max_tokens"]}})
 
     def _send(self, event):
@@ -58,8 +66,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--host")
     parser.add_argument("--port", type=int)
-    args = parser.parse_args()
-    if FAULT == "exits":
+    args, others = parser.parse_known_args()
+    settings = {k: v for k, v in os.environ.items() if k.startswith("ECHODRAFT") or "HOST_IP" in k}
+    note("launches", {"host": args.host, "arguments": others, "settings": settings})
+    print(os.environ.get("TOY_LOG", ""), flush=True)
+    if FAULT == "exits" or (FAULT == "not adaptive" and "adaptive" in str(others)):
         sys.exit("out of memory")
     if (worker := os.fork()) == 0:
         if FAULT == "dies":
@@ -70,4 +81,5 @@ if __name__ == "__main__":
         os._exit(0)
     note("processes", os.getpid())
     note("processes", worker)
+    ThreadingHTTPServer.request_queue_size = 64
     ThreadingHTTPServer((args.host, args.port), Handler).serve_forever()

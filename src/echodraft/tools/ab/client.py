@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import math
 import random
 import time
 from collections import Counter
@@ -40,6 +41,8 @@ class Answer:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)  # empty if the server gives none
     details: dict[str, float] | None = None  # SGLang's, of speculation
+    # If a chat asked for them: how far each token's log-probability is above the runner-up's.
+    margins: list[float] = field(default_factory=list)
 
     def take_in(self, event: dict[str, Any], now: float) -> None:
         for choice in event.get("choices") or ():
@@ -48,6 +51,7 @@ class Answer:
                 self.first, self.last = self.first or now, now
             self.text += text
             self.token_ids += token_ids
+            self.margins += map(_margin, (choice.get("logprobs") or {}).get("content") or ())
         self.tokens = (event.get("usage") or {}).get("completion_tokens", self.tokens)
         sglang = event.get("sglext") or {}
         self.token_ids = (sglang.get("output_ids") or [self.token_ids])[0]
@@ -65,6 +69,11 @@ class Run(NamedTuple):
     answers: list[Answer]
     seconds: float
     work: Work | None  # `None` if the server does not tell
+
+
+def _margin(token: dict[str, Any]) -> float:
+    logprobs = sorted(each["logprob"] for each in token.get("top_logprobs") or ())
+    return logprobs[-1] - logprobs[-2] if len(logprobs) > 1 else math.inf
 
 
 def _text_of(choice: dict[str, Any]) -> str:
@@ -142,8 +151,7 @@ class Client:
 
     async def _send(self, session: aiohttp.ClientSession, request: Request, salt: str) -> Answer:
         route = "v1/chat/completions" if "messages" in request.body else "v1/completions"
-        asked = f"the request of {request.place}" if request.line else "the warm-up"
-        body = self._body(request.body, salt)
+        asked, body = request.name, self._body(request.body, salt)
         answer = Answer(sent=time.perf_counter())
         async with session.post(route, json=body) as response:
             await _check(response, asked)

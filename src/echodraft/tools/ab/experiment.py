@@ -4,9 +4,10 @@ import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,11 @@ from echodraft.tools.ab.launch import FlagSet, Process, RunningServer, ServerErr
 from echodraft.tools.ab.workload import Group, Request
 
 # It repeats itself, so that the steps with drafts are warmed up too.
-_WARM_UP = {"prompt": "Monday, Tuesday, Wednesday, " * 3, "max_tokens": 32, "temperature": 0}
+_WARM_UP = Request(
+    0,
+    {"prompt": "Monday, Tuesday, Wednesday, " * 3, "max_tokens": 32, "temperature": 0},
+    title="the warm-up",
+)
 _WARM_UP_AT_A_RATE = 32  # requests
 
 Runs = dict[str, dict[str, list[Run]]]  # by group, then by server
@@ -36,6 +41,8 @@ class Experiment:
     api_key: str | None
     timeout: float
     on_progress: Callable[[float, str], None]
+    optional: Collection[str] = ()  # the servers that the run can do without, if they do not start
+    left_out: dict[str, ServerError] = field(default_factory=dict, init=False)
 
     def run(self, contenders: Sequence[FlagSet | RunningServer], together: bool) -> Runs:
         """Each contender is a set of flags to start the command with, or a running server.
@@ -43,25 +50,47 @@ class Experiment:
         Servers that are up together take turns, so that a slow spell hits all alike.
         """
         self._runs: Runs = {group.name: defaultdict(list) for group in self.groups}
-        self._done, self._total = 0, len(contenders) * sum(g.repeats for g in self.groups)
-        numbered = list(enumerate(contenders, 1))
-        for batch in [numbered] if together else [[each] for each in numbered]:
+        self._names = [each.name for each in contenders]
+        self._done, self._total = 0, sum(map(self._runs_of, self._names))
+        for batch in [contenders] if together else [[each] for each in contenders]:
             with ExitStack() as stack:
-                servers = [self._bring_up(stack, number, each) for number, each in batch]
+                servers = [server for each in batch if (server := self._try(stack, each))]
                 for group in self.groups:
-                    for server in servers * group.repeats:
-                        self._measure(server, group)
+                    for repeat, server in product(range(group.repeats), servers):
+                        if self._takes(server.name, group):
+                            self._measure(server, group, repeat)
         return self._runs
 
-    def _bring_up(
-        self, stack: ExitStack, number: int, contender: FlagSet | RunningServer
-    ) -> _Server:
+    def log_of(self, name: str) -> Path:
+        return self.logs / f"server-{self._names.index(name) + 1}.log"
+
+    def _takes(self, name: str, group: Group) -> bool:
+        return not group.is_reference or name == self._names[0]
+
+    def _runs_of(self, name: str) -> int:
+        return sum(group.repeats for group in self.groups if self._takes(name, group))
+
+    def _load_of(self, group: Group) -> Load:
+        return self.load._replace(concurrency=group.concurrency or self.load.concurrency)
+
+    def _try(self, stack: ExitStack, contender: FlagSet | RunningServer) -> _Server | None:
+        try:
+            return self._bring_up(stack, contender)
+        except ServerError as error:
+            if contender.name not in self.optional:
+                raise
+            self.left_out[contender.name] = error
+            self._done += self._runs_of(contender.name)
+            self._tell(f"Leaving out {contender.name}, which did not start")
+            return None
+
+    def _bring_up(self, stack: ExitStack, contender: FlagSet | RunningServer) -> _Server:
         if isinstance(contender, RunningServer):
             client = Client(contender.url, self.api_key, self.timeout)
             server = _Server(contender.name, client, None)
         else:
             self._tell(f"Starting {contender.name}")
-            log = self.logs / f"server-{number}.log"
+            log = self.log_of(contender.name)
             process = stack.enter_context(launched(self.command, contender, log))
             client = Client(process.url, self.api_key, self.timeout)
             server = _Server(contender.name, client, process)
@@ -69,10 +98,18 @@ class Experiment:
             self._wait_for(server)
             asyncio.run(server.client.identify())
             self._tell(f"Warming up {server.name}")
-            most = max(len(group.requests) for group in self.groups)
-            size = min(self.load.concurrency or _WARM_UP_AT_A_RATE, most)
-            self._send(server, [Request(0, _WARM_UP)] * size, Load(size))
+            for size in self._warm_up_sizes():
+                self._send(server, [_WARM_UP] * size, Load(size))
         return server
+
+    def _warm_up_sizes(self) -> list[int]:
+        """The fullest batch of each load."""
+        sizes: dict[int, int] = defaultdict(int)
+        for group in self.groups:
+            if not group.is_reference:
+                most = self._load_of(group).concurrency or _WARM_UP_AT_A_RATE
+                sizes[most] = max(sizes[most], min(most, len(group.sent_in(0))))
+        return [*sizes.values()]
 
     def _wait_for(self, server: _Server) -> None:
         deadline = time.monotonic() + self.timeout
@@ -83,13 +120,14 @@ class Experiment:
                 raise ServerError(f"the server was not ready in {self.timeout:g} s (--timeout)")
             time.sleep(0.25)
 
-    def _measure(self, server: _Server, group: Group) -> None:
-        self._tell(f"Running {group.name} on {server.name}")
+    def _measure(self, server: _Server, group: Group, repeat: int) -> None:
+        count = f" ({repeat + 1} of {group.repeats})" * (group.repeats > 1)
+        self._tell(f"Running {group.name} on {server.name}{count}")
         with _blaming(server):
             # A server that was already running may have users, whose cache is not ours to flush.
             if server.process and server.client.engine == "sglang":
                 asyncio.run(server.client.flush())
-            run = self._send(server, group.requests, self.load)
+            run = self._send(server, group.sent_in(repeat), self._load_of(group))
         self._runs[group.name][server.name].append(run)
         self._done += 1
 

@@ -19,7 +19,7 @@ import psutil
 from echodraft.tools.ab.redaction import shown_flags
 
 _STOP_SECONDS = 20
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _LABEL = re.compile(r"\s*(\w[\w ./+-]*):(\s|$)")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
@@ -34,8 +34,11 @@ class FlagSet(NamedTuple):
     arguments: list[str]
 
     @classmethod
-    def parse(cls, text: str) -> "FlagSet":
-        """`[LABEL:] [NAME=VALUE...] [ARGUMENT...]`, quoted as in a shell."""
+    def parse(cls, text: str, unlabelled: str = "") -> "FlagSet":
+        """`[LABEL:] [NAME=VALUE...] [ARGUMENT...]`, quoted as in a shell.
+
+        With no label it is named `unlabelled`, or else by its flags.
+        """
         label = _LABEL.match(text)
         try:
             words = shlex.split(text[label.end() :] if label else text)
@@ -46,7 +49,7 @@ class FlagSet(NamedTuple):
         environment = {}
         while words and _ASSIGNMENT.match(words[0]):
             name, _, environment[name] = words.pop(0).partition("=")
-        name = label[1] if label else shown_flags(text, environment, words).strip()
+        name = label[1] if label else unlabelled or shown_flags(text, environment, words).strip()
         return cls(name or "no flags", environment, words)
 
 
@@ -107,7 +110,7 @@ def interrupt(_number: int, _frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
-def _option(words: list[str], name: str) -> str | None:
+def option_value(words: Sequence[str], name: str) -> str | None:
     joined = [
         part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
     ]
@@ -117,7 +120,7 @@ def _option(words: list[str], name: str) -> str | None:
 
 def _with_address(words: list[str]) -> tuple[list[str], str, int]:
     """Unless the command says otherwise, the server gets a free port on loopback."""
-    host, port = _option(words, "--host"), _option(words, "--port")
+    host, port = option_value(words, "--host"), option_value(words, "--port")
     has_placeholder = any("{port}" in word for word in words)
     if not has_placeholder and port is not None and not port.isdecimal():
         raise ValueError(f"--port must be a number, got {port!r}")

@@ -42,6 +42,13 @@ FIGURES: dict[str, Callable[[Run], float | None]] = {
 
 def summarise(groups: Sequence[Group], runs: Runs, token_cost: float | None) -> dict[str, Any]:
     """What `--json` prints."""
+    return figures_of(runs, token_cost) | {
+        "greedy_requests": sum(r.is_greedy for group in groups for r in group.requests),
+        "divergences": [d for group in groups for d in _divergences(group, runs[group.name])],
+    }
+
+
+def figures_of(runs: Runs, token_cost: float | None) -> dict[str, Any]:
     results = {
         name: {
             server: _results(repeats, next(iter(servers.values())), token_cost)
@@ -53,12 +60,11 @@ def summarise(groups: Sequence[Group], runs: Runs, token_cost: float | None) -> 
         server: _work([servers[server] for servers in runs.values()], token_cost)
         for server in next(iter(runs.values()))
     }
-    return {
-        "groups": results,
-        "total_work": totals,
-        "greedy_requests": sum(r.is_greedy for group in groups for r in group.requests),
-        "divergences": [d for group in groups for d in _divergences(group, runs[group.name])],
-    }
+    return {"groups": results, "total_work": totals}
+
+
+def modelled_speedup(decoded: float, steps: int, rows: int, token_cost: float) -> float:
+    return decoded / (steps + token_cost * max(rows - steps, 0))
 
 
 def work_notes(total_work: dict[str, Any]) -> list[str]:
@@ -77,13 +83,17 @@ def _spread(values: Sequence[float | None]) -> dict[str, float] | None:
     return {"median": median(known), "min": min(known), "max": max(known)} if known else None
 
 
+def ratio_of(name: str, repeats: list[Run], baseline: list[Run]) -> dict[str, float] | None:
+    """One of `FIGURES` over the baseline's, repeat by repeat."""
+    figure, pairs = FIGURES[name], zip(repeats, baseline, strict=True)
+    return _spread([_ratio(figure(run) or 0, figure(base) or 0) for run, base in pairs])
+
+
 def _results(repeats: list[Run], baseline: list[Run], token_cost: float | None) -> dict[str, Any]:
     results: dict[str, Any] = {"repeats": len(repeats), "work": _work([repeats], token_cost)}
     for name, figure in FIGURES.items():
-        pairs = zip(repeats, baseline, strict=True)
-        ratios = [_ratio(figure(run) or 0, figure(base) or 0) for run, base in pairs]
         spread = _spread([*map(figure, repeats)])
-        results[name] = spread and spread | {"ratio": _spread(ratios)}
+        results[name] = spread and spread | {"ratio": ratio_of(name, repeats, baseline)}
     answers = [answer for run in repeats for answer in run.answers]
     results["percentiles"] = {
         "first_token_ms": _percentiles([a.first - a.sent for a in answers]),
@@ -106,8 +116,8 @@ def _work(groups: list[list[Run]], token_cost: float | None) -> dict[str, Any] |
     work = total(run.work for run in middles if run.work)
     figures = work._asdict() | {"rows_leave_out": sorted(work.rows_leave_out)}
     if token_cost is not None and work.steps:
-        time = work.steps + token_cost * max(work.rows - work.steps, 0)
-        figures["modelled_speedup"] = sum(map(_decoded, middles)) / time
+        decoded = sum(map(_decoded, middles))
+        figures["modelled_speedup"] = modelled_speedup(decoded, work.steps, work.rows, token_cost)
     return figures
 
 
@@ -120,13 +130,13 @@ def _divergences(group: Group, servers: dict[str, list[Run]]) -> Iterator[dict[s
     for server, repeats in servers.items():
         for index, request in enumerate(group.requests):
             for number, run in enumerate(repeats if request.is_greedy else (), 1):
-                if difference := _difference(expected[index], run.answers[index]):
+                if difference := first_difference(expected[index], run.answers[index]):
                     place = {"file": request.file, "line": request.line}
                     yield {"server": server, **place, "repeat": number, **difference}
                     break
 
 
-def _difference(expected: Answer, got: Answer) -> dict[str, Any] | None:
+def first_difference(expected: Answer, got: Answer) -> dict[str, Any] | None:
     token = None
     if expected.token_ids and got.token_ids:
         if expected.token_ids == got.token_ids:

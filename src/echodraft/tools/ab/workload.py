@@ -19,10 +19,12 @@ class Request(NamedTuple):
     body: dict[str, Any]  # for OpenAI's chat or completions route
     file: str = ""
     is_one_of_several: bool = False  # files
+    title: str = ""  # of a request that comes from no file
 
     @property
-    def place(self) -> str:
-        return f"line {self.line}" + f" in {self.file}" * self.is_one_of_several
+    def name(self) -> str:
+        file = f" in {self.file}" * self.is_one_of_several
+        return self.title or f"the request of line {self.line}{file}"
 
     @property
     def is_greedy(self) -> bool:
@@ -30,11 +32,26 @@ class Request(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Requests that are sent together, and reported together."""
+    """Requests that are sent together, and reported together.
+
+    Attributes:
+        concurrency: The most requests in flight, in place of the experiment's.
+        is_dealt_out: Whether each repeat sends its own share of the requests, and none twice.
+        is_reference: Whether only the baseline gets the requests, for their answers alone.
+    """
 
     name: str
     requests: list[Request]
     repeats: int
+    concurrency: int | None = None
+    is_dealt_out: bool = False
+    is_reference: bool = False
+
+    def sent_in(self, repeat: int) -> list[Request]:
+        if not self.is_dealt_out:
+            return self.requests
+        share = len(self.requests) // self.repeats
+        return self.requests[repeat * share : (repeat + 1) * share]
 
 
 def read_groups(

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from echodraft.tools.cli import ab, doctor, memory, replay
+from echodraft.tools.cli import ab, demo, doctor, memory, replay, servers
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(cls=servers.Command, epilog=demo.EXAMPLES)(demo.demo)
 app.command(epilog=replay.EXAMPLES)(replay.replay)
 app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
-app.command(cls=ab.Command, epilog=ab.EXAMPLES)(ab.ab)
+app.command(cls=servers.Command, epilog=ab.EXAMPLES)(ab.ab)
 app.add_typer(memory.app, name="memory")
 
 

@@ -1,27 +1,21 @@
 """`echodraft ab`: did it help?"""
 
 import math
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
-from typer.core import TyperCommand
 
 from echodraft.tools.ab.launch import (
     FlagSet,
     RunningServer,
-    ServerError,
-    interrupt,
-    signals_handled_by,
 )
 from echodraft.tools.ab.redaction import HIDDEN, Redactor, shown_body
 from echodraft.tools.ab.workload import read_groups
-from echodraft.tools.cli import common
+from echodraft.tools.cli import common, servers
 from echodraft.tools.logs.reader import Reader
 from echodraft.tools.logs.text_file import MAX_RECORD_MB
 
@@ -34,17 +28,6 @@ EXAMPLES = common.examples(
     "--url http://127.0.0.1:8000 --url http://127.0.0.1:8001",
     exits="1 a greedy output differs, 2 bad input, 3 a server failed",
 )
-_AFTER_DASHES = "echodraft.words_after_dashes"
-_LONGEST_LINE = 600  # characters, of an error that quotes a server
-
-
-class Command(TyperCommand):
-    """The parser drops the `--`, which is all that tells the files from the launch command."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--" in args:
-            ctx.meta[_AFTER_DASHES] = len(args) - args.index("--") - 1
-        return super().parse_args(ctx, args)
 
 
 def ab(
@@ -102,9 +85,7 @@ def ab(
     token_cost: Annotated[
         float | None, typer.Option(min=0, help="Also give the modelled speed-up at this cost.")
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(min=1, help="Seconds that a server may take to start or to answer.")
-    ] = 1800,
+    timeout: servers.TimeoutOption = servers.TIMEOUT,
     api_key: Annotated[str | None, typer.Option(help="The servers' key.")] = None,
     as_json: common.JsonOption = False,
     max_record_mb: common.RecordSizeOption = MAX_RECORD_MB,
@@ -122,22 +103,19 @@ def ab(
     words = words or []
     with common.exit_on(ValueError):
         sets = [FlagSet.parse(text) for text in flags or ()]
-    with (
-        common.exit_on(ValueError),
-        common.exit_on(ServerError, common.ExitCode.SERVER_FAILED),
-        _hiding(_redactor(words, sets, url or [], api_key)),
-    ):
-        _check_numbers(request_rate, token_cost, timeout)
+    secrets = servers.find_secrets(words, sets, url or [], api_key)
+    with servers.exit_on_failure(secrets):
+        _check_numbers(request_rate, token_cost)
+        servers.check_timeout(timeout)
         # A launch command may also follow a single file with no `--`.
         files = len(words) - min(
-            context.meta.get(_AFTER_DASHES, len(words) * bool(flags)), len(words)
+            context.meta.get(servers.AFTER_DASHES, len(words) * bool(flags)), len(words)
         )
         paths, command = [path, *map(Path, words[:files])], words[files:]
         contenders = _contenders(command, sets, url or [])
         reader = Reader(paths, max_record_mb, skip_bad, request_field, response_field)
         groups = read_groups(reader, max_tokens, repeats, limit)
-        logs = Path(tempfile.mkdtemp(prefix="echodraft-ab-"))
-        with signals_handled_by(interrupt), common.progress_bar("Starting") as on_progress:
+        with servers.log_folder("ab") as logs, common.progress_bar("Starting") as on_progress:
             experiment = Experiment(
                 groups=groups,
                 load=Load(concurrency or (None if request_rate else 1), request_rate),
@@ -148,7 +126,6 @@ def ab(
                 on_progress=on_progress,
             )
             runs = experiment.run(contenders, together or not flags)
-        shutil.rmtree(logs)  # after a failure they stay, for the user to read
 
     summary = summarise(groups, runs, token_cost)
     bodies = [request.body for group in groups for request in group.requests][:sample]
@@ -162,41 +139,11 @@ def ab(
         raise typer.Exit(common.ExitCode.FINDING)
 
 
-def _check_numbers(request_rate: float | None, token_cost: float | None, timeout: float) -> None:
+def _check_numbers(request_rate: float | None, token_cost: float | None) -> None:
     if request_rate is not None and not request_rate > 0:
         raise ValueError(f"--request-rate must be above 0, got {request_rate:g}")
     if not math.isfinite(token_cost or 0):
         raise ValueError(f"--token-cost must be a finite number, got {token_cost}")
-    if not math.isfinite(timeout):
-        raise ValueError(f"--timeout must be a finite number, got {timeout}")
-
-
-def _redactor(
-    words: Sequence[str], sets: Sequence[FlagSet], urls: Sequence[str], api_key: str | None
-) -> Redactor:
-    redactor = Redactor([f"--api-key={api_key or ''}", *urls])
-    redactor.add_words(words)
-    redactor.add_inherited_environment()
-    for each in sets:
-        redactor.add_words(each.arguments)
-        redactor.add_settings(each.environment)
-    return redactor
-
-
-@contextmanager
-def _hiding(redactor: Redactor) -> Iterator[None]:
-    """Errors quote the servers' answers and logs, and a server logs its arguments."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(redactor.hide(str(error))) from None
-    except ServerError as error:
-        lines = str(error), *getattr(error, "__notes__", ())
-        # A line is cut last, since half of a secret would not be found.
-        cause, *notes = (redactor.hide(line)[:_LONGEST_LINE] for line in lines)
-        hidden = ServerError(cause)
-        hidden.__notes__ = notes
-        raise hidden from None
 
 
 def _contenders(

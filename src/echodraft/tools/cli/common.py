@@ -1,6 +1,7 @@
 """What the commands share: options, output, progress and exit codes."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
@@ -95,8 +96,8 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def echo(text: str) -> None:
-    typer.echo(printable(text))
+def echo(text: str, err: bool = False) -> None:
+    typer.echo(printable(text), err=err)
 
 
 def print_json(value: Any) -> None:
@@ -114,21 +115,27 @@ def exit_on(kind: type[Exception], code: ExitCode = ExitCode.BAD_INPUT) -> Itera
         yield
     except kind as error:
         for line in f"error: {error}", *getattr(error, "__notes__", ()):
-            typer.echo(printable(line), err=True)
+            echo(line, err=True)
         raise typer.Exit(code) from None
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[..., None]]:
-    """Yields a function that takes the share done, and optionally a new title."""
+def progress_bar(title: str, or_lines: bool = False) -> Iterator[Callable[..., None]]:
+    """Yields a function that takes the share done, and optionally a new title.
+
+    Only a terminal shows the bar. Anywhere else, `or_lines` prints a line for each title.
+    """
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
     is_hidden = not console.is_terminal
     with Progress(*columns, console=console, transient=True, disable=is_hidden) as progress:
-        task = progress.add_task(title, total=None)
+        task, began = progress.add_task(title, total=None), time.monotonic()
 
         def update(share: float, title: str | None = None) -> None:
             progress.update(task, total=1, completed=share, description=title and printable(title))
+            if title and is_hidden and or_lines:
+                minutes, seconds = divmod(int(time.monotonic() - began), 60)
+                echo(f"[{minutes:2}:{seconds:02} {share:4.0%}] {title}", err=True)
 
         yield update
 

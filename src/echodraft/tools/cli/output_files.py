@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from echodraft.drafting.memory_file import FORMAT
+from echodraft.tools.demo import REPORT_FORMAT
 
 _START_BYTES = 1 << 13
 
@@ -29,6 +30,9 @@ PLOT = FileKind(
         rb"|<\?xml.{0,1000}<dc:title>Matplotlib"
         rb"|%PDF-1\.\d\n%\xac\xdc \xab\xba\n"
     ),
+)
+REPORT = FileKind(
+    "a report of `echodraft demo`", re.compile(rb'\{\s*"format": "%b"' % REPORT_FORMAT.encode())
 )
 
 
