@@ -30,7 +30,7 @@ def test_a_saved_run_has_its_figures(run, capsys):
     assert "The outputs agree" in capsys.readouterr().out
     record = results.load("demo_vllm")
     assert record["command"] == "make demo ENGINE=vllm SAVE=1"
-    assert record["results"]["groups"]["prose, 4 clients"]["echodraft"]["repeats"] == 1
+    assert record["results"]["groups"]["prose, 3 clients"]["echodraft"]["repeats"] == 1
 
 
 @pytest.mark.parametrize(("arguments", "code"), [(["none"], 0), (["exits", "--save"], 3)])

@@ -20,7 +20,7 @@ from patches.series import Series
 from tests.rigs import sglang, vllm
 from tests.rigs.server import MODEL, engine_environment, model_path
 
-LESS_WORK = "--clients", "1,4", "--requests", "1", "--repeats", "1", "--max-tokens", "64"
+LESS_WORK = "--clients", "1,3", "--requests", "1", "--repeats", "1", "--max-tokens", "64"
 
 
 class Rig(NamedTuple):

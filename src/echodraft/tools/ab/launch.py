@@ -1,5 +1,6 @@
 """Start a server, and stop it and all its processes whatever happens."""
 
+import asyncio
 import os
 import re
 import shlex
@@ -107,6 +108,15 @@ def signals_handled_by(handler: Any) -> Iterator[None]:
 
 
 def interrupt(_number: int, _frame: FrameType | None) -> None:
+    """Raised inside one of asyncio's tasks, the interrupt would also be logged as its failure."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        raise KeyboardInterrupt from None
+    loop.call_soon_threadsafe(_raise_interrupt)
+
+
+def _raise_interrupt() -> None:
     raise KeyboardInterrupt
 
 

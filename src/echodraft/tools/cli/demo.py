@@ -18,7 +18,7 @@ from echodraft.tools.demo.engines import DEFAULT_MODEL, OURS, Engine, EngineName
 EXAMPLES = common.examples(
     "echodraft demo",
     "echodraft demo Qwen/Qwen3-8B --report report.json -- --tensor-parallel-size 2",
-    "echodraft demo --clients 1,4 --requests 1 --repeats 1 --max-tokens 64",
+    "echodraft demo --clients 1,3 --requests 1 --repeats 1 --max-tokens 64",
     exits="1 echodraft's output differs beyond a near-tie, 2 bad input or no engine, "
     "3 a server failed",
 )

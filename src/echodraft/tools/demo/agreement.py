@@ -38,7 +38,12 @@ def compare(groups: Sequence[Group], runs: Runs, reference: Sequence[Answer]) ->
             "different": len(differences) - near_ties,
             "differences": differences,
         }
-    return {"requests": len(reference), "near_tie_margin": tolerance, "servers": servers}
+    return {
+        "requests": len(reference),
+        "with_margins": sum(map(_has_margins, reference)),
+        "near_tie_margin": tolerance,
+        "servers": servers,
+    }
 
 
 def _differences(
@@ -52,9 +57,13 @@ def _differences(
             yield {"request": request.title, "token": token, "margin": _margin(expected, token)}
 
 
+def _has_margins(answer: Answer) -> bool:
+    return len(answer.margins) == len(answer.token_ids) > 0
+
+
 def _margin(expected: Answer, token: int | None) -> float | None:
     """`None` if the server did not tell. Such a difference does not count as a near-tie."""
     margins = expected.margins
-    if token is None or token >= len(margins) or len(margins) != len(expected.token_ids):
+    if token is None or token >= len(margins) or not _has_margins(expected):
         return None
     return margins[token] if math.isfinite(margins[token]) else None
