@@ -1,14 +1,8 @@
-"""The times of `make demo`, from the result of `echodraft ab`."""
+"""The times of `make demo`, from the report of `echodraft demo`."""
 
 from benchmarks.tables import markdown, span
 
 ROUGH_NOISE = 0.3
-GROUPS = {
-    "code edit": "Code edit",
-    "long copy": "Copy from the start of a 4,000-token prompt",
-    "prose": "Prose",
-    "mixed batch": "Batch of three",
-}
 
 
 def table(results):
@@ -18,20 +12,20 @@ def table(results):
         return f"{time['median']:.0f}{spread}", f"{per_step:.2f}"
 
     rows = []
-    for group, label in GROUPS.items():
-        times, per_step = zip(*map(cell, results["groups"][group].values()), strict=True)
-        rows.append([label, *times, *per_step[1:]])
+    for name, servers in results["groups"].items():
+        times, per_step = zip(*map(cell, servers.values()), strict=True)
+        rows.append([name.capitalize(), *times, *per_step[1:]])
     plain, *others = results["total_work"]
     header = f"TPOT in ms, {plain}", *others, f"Tokens a step, {others[0]}", *others[1:]
     return markdown(["Requests", *header], rows)
 
 
 def remarks(results):
-    times = [servers["no speculation"]["token_ms"] for servers in results["groups"].values()]
+    """A run in which any token differs is not saved."""
+    plain = next(iter(results["total_work"]))
+    times = [servers[plain]["token_ms"] for servers in results["groups"].values()]
     noise = max(time["max"] / time["min"] for time in times) - 1
     text = "Every greedy token is plain decoding's."
-    if count := len(results["divergences"]):
-        text = f"Greedy outputs that differ from plain decoding's: {count}."
     text += f" Plain decoding's own TPOT varied by up to {noise:.0%} between runs."
     if noise > ROUGH_NOISE:
         text += "\n**So take these times as rough.**"

@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks import results
+from benchmarks.tables import demo_sglang
 from tests.rigs import demo
 from tests.rigs.toy_engines import install_toy_engines
 
@@ -13,7 +14,8 @@ def run(tmp_path, monkeypatch):
         def on_a_toy():
             """A toy."""
             options = "--stock", "theirs:", "--ours", f"TOY={fault}"
-            return demo.Rig(options, (), {"TOY_NOTES": str(tmp_path), "TOY_MARGIN": "0"}, unmet)
+            env = {"TOY_NOTES": str(tmp_path), "TOY_MARGIN": "0"}
+            return demo.Rig(options, (), env, unmet, for_the_docs=("--repeats", "2"))
 
         install_toy_engines(tmp_path / "toys", monkeypatch, vllm="cpu")
         monkeypatch.setitem(demo.RIGS, "vllm", on_a_toy)
@@ -25,12 +27,13 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-def test_a_saved_run_has_its_figures(run, capsys):
+def test_a_saved_run_has_the_figures_of_the_docs_table(run, capsys):
     assert run("none", "--save") == 0
     assert "The outputs agree" in capsys.readouterr().out
     record = results.load("demo_vllm")
     assert record["command"] == "make demo ENGINE=vllm SAVE=1"
-    assert record["results"]["groups"]["prose, 3 clients"]["echodraft"]["repeats"] == 1
+    assert record["results"]["groups"]["prose, 3 clients"]["echodraft"]["repeats"] == 2
+    assert "Plain decoding's own TPOT varied" in demo_sglang.remarks(record["results"])
 
 
 @pytest.mark.parametrize(("arguments", "code"), [(["none"], 0), (["exits", "--save"], 3)])

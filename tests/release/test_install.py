@@ -1,6 +1,7 @@
 """The built package, installed beside each engine and away from the checkout."""
 
 import json
+import os
 import shutil
 import tarfile
 import zipfile
@@ -11,8 +12,15 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from patches.series import FOLDER, UV, git, run
-from tests.release.serving import assert_lossless, echodraft_is_active, sglang_server, vllm_server
-from tests.rigs.environment import Environment
+from tests.release.serving import (
+    STEADY,
+    assert_lossless,
+    echodraft_is_active,
+    sglang_server,
+    vllm_server,
+)
+from tests.rigs import demo, tiny_demo
+from tests.rigs.environment import VENVS, Environment
 from tests.rigs.server import MODEL
 
 pytestmark = pytest.mark.slow
@@ -96,3 +104,24 @@ def test_an_installed_copy_replays_and_serves(clone, built, reference, engine, s
         with SERVERS[engine](environment) as server:
             assert echodraft_is_active(server)
             assert_lossless(server, reference)
+
+
+SAVE_MODEL = "import sys; from tests.rigs.tiny_demo import save_model; save_model(sys.argv[1])"
+
+
+def test_the_installed_demo_runs_in_any_folder(built, tmp_path):
+    """With the built-in stock settings, and beside a folder that has the engine's name."""
+    model, folder, rig = tmp_path / "model", tmp_path / "elsewhere", demo.on_sglang()
+    run(VENVS / "sglang/bin/python", "-c", SAVE_MODEL, model, cwd=CHECKOUT)
+    (folder / "sglang").mkdir(parents=True)
+    (folder / "sglang/__init__.py").write_text("raise ImportError")
+    with Environment("sglang", tmp_path / "env") as environment:
+        environment.pip("install", built[1])
+        options = *demo.LESS_WORK, *tiny_demo.LEAST_WORK, "--report", "report.json"
+        env = rig.env | STEADY | {"PYTHONSAFEPATH": "", "PATH": os.environ["PATH"]}
+        env["RIG_FEATURES"] += ",fork"
+        words = "demo", model, *options, "--", *rig.arguments
+        done = environment.run("echodraft", *words, env=env, cwd=folder)
+    assert done.returncode == 0, done.stdout
+    report = json.loads((folder / "report.json").read_text())
+    tiny_demo.check_report(report, ["NGRAM 12", "NGRAM 32"])

@@ -28,6 +28,7 @@ class Rig(NamedTuple):
     arguments: tuple[str, ...]  # of the engine
     env: dict[str, str]
     unmet: Callable[[], list[str]] = list  # after the run: what our server should have done
+    for_the_docs: tuple[str, ...] = ()  # more options, for a run that is saved
 
 
 def _on(rig, *options, **settings):
@@ -37,7 +38,8 @@ def _on(rig, *options, **settings):
 
 def on_sglang():
     """SGLang on one CPU thread, in float32."""
-    return _on(sglang.SGLang, "--stock", f"NGRAM 12: {shlex.join(sglang.NGRAM)}")
+    rig = _on(sglang.SGLang, "--stock", f"NGRAM 12: {shlex.join(sglang.NGRAM)}")
+    return rig._replace(for_the_docs=("--repeats", "3"))  # its table has times
 
 
 def on_sglang_npu():
@@ -92,7 +94,7 @@ def main(arguments=None):
         parser.error("--save takes no other option, since the docs name the command")
     print(" ".join(RIGS[args.engine].__doc__.split()), flush=True)
     rig = RIGS[args.engine]()
-    code, report = run(rig, model_path(), *options)
+    code, report = run(rig, model_path(), *(rig.for_the_docs if args.save else options))
     if report is None:  # the command has said what failed
         return code
     missing = rig.unmet()

@@ -3,6 +3,7 @@
 import subprocess
 from types import SimpleNamespace
 
+from benchmarks.tables import demo_sglang, demo_vllm
 from tests.rigs import demo
 from tests.rigs.models import save_tiny_model
 
@@ -47,3 +48,5 @@ def check_report(report, servers):
     assert plain["verified"] == 0
     assert all(work["verified"] for work in others)
     assert any("requests with no cache_salt" in line for line in report["start_up"])
+    assert "| Prose, 2 clients |" in demo_sglang.table(report)
+    assert "| plain |" in demo_vllm.table(report)

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from echodraft.tools.ab.client import Answer, Client, Run
 from echodraft.tools.demo import engines
+from echodraft.tools.demo.report import describe_speed
 from echodraft.tools.demo.requests import timed_groups
 from tests.rigs.toy_engines import install_toy_engines
 
@@ -60,10 +62,16 @@ def test_with_no_options(install, invoke, notes, tmp_path):
 
 
 def test_a_run_has_its_number_of_clients(demo, monkeypatch):
-    monkeypatch.setenv("TOY", "slow")
-    groups = json.loads(demo("--json", "--clients", "1,8", "--requests", 2).stdout)["groups"]
-    one, eight = (groups[f"edit, {n}"]["plain"] for n in ("1 client", "8 clients"))
-    assert one["tokens_per_second"]["max"] <= 50 < eight["tokens_per_second"]["max"] <= 400
+    loads, run = [], Client.run
+
+    def note_and_run(client, requests, load, salt):
+        loads.append((len(requests), load.concurrency))
+        return run(client, requests, load, salt)
+
+    monkeypatch.setattr(Client, "run", note_and_run)
+    demo("--clients", "4,1", "--requests", 2)
+    warmed_and_timed, reference = [(1, 1), (4, 4), *[(2, 1), (8, 4)] * 3], (30, 8)
+    assert loads == [*warmed_and_timed, reference, *warmed_and_timed * 2]
 
 
 def test_every_built_in_request_is_whole_and_different():
@@ -111,11 +119,17 @@ def test_a_cpus_speeds_come_with_a_warning(install, invoke):
     assert "say nothing about a GPU" in invoke("demo", *LITTLE, *ONE_STOCK).stdout
 
 
-def test_the_lead_is_over_the_fastest_stock_setting(demo):
-    report = json.loads(demo("--stock", "TOY=slow", "--ours", "TOY=slow", "--json").stdout)
-    assert [*report["total_work"]] == ["plain", "theirs", "stock 2", "echodraft"]
-    for lead in report["over_best_stock"].values():
-        assert (lead["server"], lead["ratio"]["median"] < 1) == ("theirs", True)
+def test_the_lead_is_over_the_fastest_stock_setting_of_each_group():
+    def runs(*seconds):
+        names = "plain", "short", "long", "echodraft"
+        return {
+            name: [Run([Answer(sent=0, tokens=9)], each, None)]
+            for name, each in zip(names, seconds, strict=True)
+        }
+
+    leads = describe_speed({"a": runs(1, 4, 6, 2), "b": runs(9, 4, 3, 6)})["over_best_stock"]
+    found = [(lead["server"], lead["ratio"]["median"]) for lead in leads.values()]
+    assert found == [("short", 2), ("long", 0.5)]
 
 
 @pytest.mark.parametrize(
