@@ -111,7 +111,7 @@ SAVE_MODEL = "import sys; from tests.rigs.tiny_demo import save_model; save_mode
 
 def test_the_installed_demo_runs_in_any_folder(built, tmp_path):
     """With the built-in stock settings, and beside a folder that has the engine's name."""
-    model, folder, rig = tmp_path / "model", tmp_path / "elsewhere", demo.on_sglang()
+    model, folder, rig = tmp_path / "model", tmp_path / "elsewhere", demo.on_sglang(["fork"])
     run(VENVS / "sglang/bin/python", "-c", SAVE_MODEL, model, cwd=CHECKOUT)
     (folder / "sglang").mkdir(parents=True)
     (folder / "sglang/__init__.py").write_text("raise ImportError")
@@ -119,7 +119,6 @@ def test_the_installed_demo_runs_in_any_folder(built, tmp_path):
         environment.pip("install", built[1])
         options = *demo.LESS_WORK, *tiny_demo.LEAST_WORK, "--report", "report.json"
         env = rig.env | STEADY | {"PYTHONSAFEPATH": "", "PATH": os.environ["PATH"]}
-        env["RIG_FEATURES"] += ",fork"
         words = "demo", model, *options, "--", *rig.arguments
         done = environment.run("echodraft", *words, env=env, cwd=folder)
     assert done.returncode == 0, done.stdout

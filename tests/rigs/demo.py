@@ -20,6 +20,7 @@ from patches.series import Series
 from tests.rigs import sglang, vllm
 from tests.rigs.server import MODEL, engine_environment, model_path
 
+CHECKOUT = Path(__file__).parents[2]
 LESS_WORK = "--clients", "1,3", "--requests", "1", "--repeats", "1", "--max-tokens", "64"
 
 
@@ -36,15 +37,16 @@ def _on(rig, *options, **settings):
     return Rig(options, tuple(command[command.index(MODEL) + 1 :]), env)
 
 
-def on_sglang():
+def on_sglang(features=()):
     """SGLang on one CPU thread, in float32."""
-    rig = _on(sglang.SGLang, "--stock", f"NGRAM 12: {shlex.join(sglang.NGRAM)}")
+    stock = f"NGRAM 12: {shlex.join(sglang.NGRAM)}"
+    rig = _on(sglang.SGLang, "--stock", stock, features=features)
     return rig._replace(for_the_docs=("--repeats", "3"))  # its table has times
 
 
-def on_sglang_npu():
+def on_sglang_npu(features=()):
     """SGLang's NPU code on the pretend Ascend, with graphs. The times are a CPU's, not an NPU's."""
-    return _on(sglang.SGLangOnAscend, graphs=True)
+    return _on(sglang.SGLangOnAscend, graphs=True, features=features)
 
 
 def on_vllm():
@@ -73,9 +75,12 @@ RIGS = {"sglang": on_sglang, "sglang-npu": on_sglang_npu, "vllm": on_vllm}
 
 def run(rig, model, *options):
     """The command's exit code, and its report if it got that far."""
+    # The rigs import from the checkout, and the demo keeps the working folder off the path.
+    paths = rig.env.get("PYTHONPATH"), os.getenv("PYTHONPATH"), str(CHECKOUT)
+    env = rig.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, engine_environment(rig.env), clear=True),
+        mock.patch.dict(os.environ, engine_environment(env), clear=True),
     ):
         path = Path(folder, "report.json")
         words = model, "--report", path, *LESS_WORK, *rig.options, *options, "--", *rig.arguments

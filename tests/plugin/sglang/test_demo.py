@@ -9,13 +9,11 @@ from tests.rigs.tiny_demo import check_demo, save_model, save_the_imports
 
 def test_the_demo(tmp_path, monkeypatch):
     save_the_imports(monkeypatch, "sglang", fork)
-    rig = demo.on_sglang()
-    rig.env["RIG_FEATURES"] += ",fork"
-    check_demo(rig, save_model(tmp_path), ["NGRAM 12"])
+    check_demo(demo.on_sglang(["fork"]), save_model(tmp_path), ["NGRAM 12"])
 
 
 @pytest.mark.slow
 def test_the_demo_on_ascend(tmp_path):
-    report = check_demo(demo.on_sglang_npu(), save_model(tmp_path), ["stock drafter"])
+    report = check_demo(demo.on_sglang_npu(["fork"]), save_model(tmp_path), ["stock drafter"])
     assert report["device"]["type"] == "npu"
     assert any("graphs on" in line for line in report["start_up"])

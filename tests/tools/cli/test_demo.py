@@ -138,7 +138,7 @@ def test_the_lead_is_over_the_fastest_stock_setting_of_each_group():
         ("", 4, 1, "DIFFER. 9 of echodraft's 9"),
         ("", 0.25, 0, "agree up to rounding. 9 of echodraft's 9"),
         ("unsteady", 4, 0, "differs from itself at another batch size in 9"),
-        ("", -1, 1, "DIFFER"),  # the server gives no log-probabilities
+        ("", -1, 1, "For 9 of echodraft's, the engine gave no log-probability"),
     ],
 )
 def test_a_difference_is_judged_by_plain_decodings_margin(

@@ -63,6 +63,8 @@ def _verdict(outputs: dict[str, Any]) -> str:
             "from plain decoding's, each at a near-tie, where the two best tokens were within "
             f"{margin:.2g} in log-probability. {itself}"
         )
+    if unjudged := sum(each["margin"] is None for each in ours["differences"]):
+        itself += f" For {unjudged} of echodraft's, the engine gave no log-probability to judge by."
     return (
         f"The outputs DIFFER. {ours['different']} of echodraft's {total} part from plain "
         f"decoding's where no near-tie explains it. {itself} Please send us the file that --report "
