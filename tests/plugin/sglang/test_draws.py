@@ -24,6 +24,9 @@ from torch.overrides import TorchFunctionMode
 from echodraft.plugin.ranks import Ranks
 from echodraft.plugin.sglang.features import draws, sampling
 from echodraft.verify.sampling import truncate
+from tests.plugin.sglang.drafting import COMPILED, accepted, on_rig, start
+from tests.rigs.sglang_scheduler import forked
+from tests.rigs.tiny_language import STORY, encode
 
 VOCABULARY, WIDTH = 1100, 5
 LIMITS = (
@@ -122,6 +125,138 @@ def test_each_row_is_what_the_plain_sampler_draws_for_its_request_alone(
             )
 
 
+def as_on_a_gpu(function, *args):
+    """Call it in a child, where Triton is interpreted, on a server whose device is a GPU."""
+    from sglang.srt.runtime_context import get_context
+
+    sampling_params_pool._any_row_with_seed = lambda seeded, _: seeded.any()
+    group = SimpleNamespace(device_group=None, world_size=1, rank_in_group=0)
+    server = get_context().override_server_args(speculative_algorithm="NGRAM")
+    with server, get_parallel().override(tp_group=group):
+        get_context().override("test", device="cuda", sampling_backend="flashinfer")
+        return function(*args)
+
+
+def by_the_kernel(function, *args):
+    return forked(as_on_a_gpu, function, *args, features=("fast_interpreter", "stable_sort"))
+
+
+def seeded_draws(seeds, width):
+    """The kernel's for packed rows and for a rectangle, and the plain sampler's for each row."""
+    settings = [limits | {"sampling_seed": seed} for limits in LIMITS for seed in seeds]
+    logits = 2 * random_logits(len(settings) * width)
+    positions = 1000 * torch.arange(len(settings))[:, None] + torch.arange(width)
+    rows = zip(logits, positions.view(-1), strict=True)
+    plain = [plain_draw(settings[index // width], *row) for index, row in enumerate(rows)]
+    with Sorts() as sorts:
+        ours = [
+            draw(logits, launch(settings), positions).view(-1).tolist()
+            for draw in (draw_as_packed_rows, draws.draw_tokens)
+        ]
+    return ours, plain, sorts.sizes
+
+
+@pytest.mark.parametrize(
+    ("seeds", "width"),
+    [((3, -(2**40)), 2), pytest.param(range(2**62, 2**62 + 20), 10, marks=pytest.mark.slow)],
+    ids=["few", "many"],
+)
+def test_the_kernel_draws_the_plain_samplers_tokens_with_no_sort(seeds, width):
+    ours, plain, sorts = by_the_kernel(seeded_draws, seeds, width)
+    assert (ours, sorts) == ([plain, plain], [])
+
+
+def launches_of(settings, servers):
+    """The launches for 1,024 rows of 152k tokens. No operation runs: tensors have only shapes."""
+    from sglang.srt.runtime_context import get_context
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from echodraft.verify import device_draws
+
+    names, info = [], launch(settings)
+
+    class Launches(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
+            if not operation.is_view and "empty" not in operation.__name__:
+                names.append(operation.overloadpacket.__name__)
+            return operation(*args, **kwargs or {})
+
+    device_draws.draw_kernel = {(1024,): lambda *_, **__: names.append("draw_kernel")}
+    for name in "temperatures", "top_ks", "top_ps", "min_ps":
+        setattr(info, name, getattr(info, name).to("meta"))
+    logits, rows = (
+        torch.empty(1024, 151_936, device="meta"),
+        torch.empty(1024, device="meta").long(),
+    )
+    found = []
+    for server in servers:
+        get_context().override("test", **server)
+        with Launches():
+            draws.draw_packed(logits, info, rows, rows)
+        found.append(names.copy())
+        names.clear()
+    return found
+
+
+def test_a_sampled_ragged_step_takes_two_launches_on_a_gpu():
+    settings = [{"top_k": 20, "top_p": 0.95}]
+    on_gpu, on_ascend = by_the_kernel(launches_of, settings, [{}, {"device": "npu"}])
+    assert on_gpu == ["random_", "draw_kernel"]
+    assert len(on_ascend) > 400
+
+
+@pytest.mark.parametrize(
+    "server",
+    [{"enable_deterministic_inference": True}, {"sampling_backend": "a plugin's"}],
+    ids=str,
+)
+def test_the_kernel_does_not_replace_a_sampler_that_it_may_differ_from(configure, server):
+    configure(device="cuda")
+    assert draws._kernel_draws()
+    configure(**server)
+    assert not draws._kernel_draws()
+
+
+def unseeded_shares(samples):
+    settings = [*LIMITS, {"top_p": 0.9, "min_p": 0.2}]
+    logits, info = torch.linspace(2, -2, 12), launch(settings)
+    positions = torch.arange(samples).repeat(len(settings), 1)
+    torch.manual_seed(0)
+    steps = [draws.draw_tokens(logits.repeat(positions.numel(), 1), info, positions) for _ in "ab"]
+    assert not torch.equal(*steps)
+    assert_shares_follow(torch.cat(steps, dim=1), logits, info)
+
+
+@pytest.mark.slow
+def test_the_kernels_unseeded_draws_follow_each_requests_own_distribution():
+    by_the_kernel(unseeded_shares, 250)
+
+
+def serve_seeded(model, speculate):
+    from echodraft.verify import device_draws
+
+    engine, draw_rows, rows = start(model, speculate), device_draws.draw_rows, []
+    device_draws.draw_rows = lambda logits, *rest: (
+        rows.append(len(logits)) or draw_rows(logits, *rest)
+    )
+    settings = [{"temperature": 0.9, "sampling_seed": 3} | limits for limits in LIMITS[1:5:3]]
+    requests = [engine.request(encode(2 * STORY), 8, each) for each in settings]
+    # Together, plain SGLang would give the first of them other noise.
+    served = [engine.serve(requests)] if speculate else [engine.serve([each]) for each in requests]
+    return [output for outputs in served for output in outputs], accepted(*requests), rows
+
+
+@pytest.mark.slow
+def test_a_server_that_draws_by_the_kernel_gives_plain_decodings_text(tiny_model):
+    features = *COMPILED, "draw_kernel", "waits"
+    outputs, drafts, rows = on_rig(
+        serve_seeded, tiny_model, True, drafter="triton", features=features
+    )
+    assert outputs == on_rig(serve_seeded, tiny_model, False, drafter=None)[0]
+    assert drafts > 2
+    assert max(rows) > 2
+
+
 def test_after_a_prefill_a_neighbour_changes_plain_sglangs_seeded_token_and_not_ours():
     settings = [{"sampling_seed": 5}, {"temperature": 0}]
     logits, positions, plain = random_logits(2), torch.tensor([9, 4]), sampler.Sampler()
@@ -184,7 +319,12 @@ def test_unseeded_draws_follow_each_requests_own_distribution(monkeypatch, renor
     logits, info = torch.linspace(2, -2, 12), launch(settings)
     torch.manual_seed(0)
     positions = torch.zeros(len(settings), samples, dtype=torch.int64)
-    tokens = draw(logits.repeat(positions.numel(), 1), info, positions)
+    assert_shares_follow(draw(logits.repeat(positions.numel(), 1), info, positions), logits, info)
+
+
+def assert_shares_follow(tokens, logits, info):
+    """`tokens` is [requests, samples], all drawn from the one row of `logits`."""
+    samples = tokens.shape[1]
     expected = (logits / info.temperatures).softmax(dim=1)
     limits = info.top_ks, info.top_ps, info.min_ps
     sampler.top_k_top_p_min_p_filter_sorted_probs_torch(expected, *limits, True)

@@ -1,8 +1,9 @@
 """Draw a token from each row of logits, as plain decoding would for that request alone.
 
 SGLang's sampler picks one method for a whole batch. Its seeded noise is keyed by the token if no
-request truncates, and else by the token's rank. So requests are drawn in groups that it would treat
-alike, which also spares most rows the sort of the vocabulary that one request may need.
+request truncates, and else by the token's rank. On a GPU, our kernel picks the method for each row.
+Elsewhere requests are drawn in groups that the sampler would treat alike, which also spares most
+rows the sort of the vocabulary that one request may need.
 """
 
 from collections import defaultdict
@@ -30,6 +31,9 @@ from echodraft.verify.sampling import truncate
 # Logits drawn from at once. A sort takes about 40 bytes for each, and at a vocabulary of 152k
 # this is what plain decoding sorts for 55 requests.
 SLICE_LOGITS = 1 << 23
+KERNEL_DEVICES = ("cuda",)  # which ROCm is too
+# Our kernel has the rule by which these draw for a seed. Ascend's differs, and a plugin's may.
+_KERNEL_BACKENDS = "flashinfer", "pytorch"
 
 
 class Group(NamedTuple):
@@ -95,11 +99,14 @@ def draw_tokens(
     is left as it is. `positions` is [requests, width].
     """
     width = positions.shape[1]
+    if _kernel_draws():
+        requests = torch.arange(len(logits), device=logits.device) // width
+        return draw_packed(logits, info, requests, positions.view(-1)).view(-1, width).long()
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
-    for requests, facts in _groups_of(info):
+    for group, facts in _groups_of(info):
         if not (info.facts.need_top_p or info.facts.need_min_p):  # or a watermark applied them
             facts = msgspec.structs.replace(facts, need_top_p=False, need_min_p=False)
-        members = [request * width + node for request in requests for node in range(width)]
+        members = [request * width + node for request in group for node in range(width)]
         group_rows = async_h2d(members, dtype=torch.int64, device=logits.device)
         for rows in group_rows.split(_slice_rows(logits)):
             copy, at = logits[rows].float(), positions.view(-1)[rows]
@@ -111,12 +118,46 @@ def draw_tokens(
 def draw_packed(
     logits: torch.Tensor, info: SamplingBatchInfo, requests: torch.Tensor, positions: torch.Tensor
 ) -> torch.Tensor:
-    """The same for ragged rows, as int32. `requests`, `positions` and the draws are [rows].
+    """The same for ragged rows, as int32. `requests`, `positions` and the draws are [rows]."""
+    if info.facts.all_greedy:
+        tokens = argmax(logits).int()
+    elif _kernel_draws():
+        tokens = _draw_by_kernel(logits, info, requests, positions)
+    else:
+        tokens = _draw_by_groups(logits, info, requests, positions)
+    model_ranks().overwrite([tokens])
+    return tokens
 
-    The host does not know whose a row is. So each group draws from all rows, and keeps its own.
-    """
-    groups = () if info.facts.all_greedy else _groups_of(info)
-    greedy = not groups or any(facts.all_greedy for _, facts in groups)
+
+def _kernel_draws() -> bool:
+    """Deterministic inference promises the sampler's own rounding, which the kernel has not."""
+    config = get_exec()
+    return (
+        get_device().device in KERNEL_DEVICES
+        and config.kernel.sampling_backend in _KERNEL_BACKENDS
+        and not config.deterministic.enable_deterministic_inference
+    )
+
+
+def _draw_by_kernel(
+    logits: torch.Tensor, info: SamplingBatchInfo, requests: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    from echodraft.verify.device_draws import Parameters, draw_rows  # it imports Triton
+
+    # If any request of a batch has a seed, SGLang has given the others a random one.
+    seeds = info.sampling_seeds
+    if seeds is None:
+        seeds = torch.empty_like(info.top_ks, dtype=torch.int64).random_()
+    parameters = Parameters(info.temperatures, info.top_ks, info.top_ps, info.min_ps, seeds)
+    return draw_rows(logits, parameters, requests, positions)
+
+
+def _draw_by_groups(
+    logits: torch.Tensor, info: SamplingBatchInfo, requests: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """The host does not know whose a row is. So each group draws from all, and keeps its own."""
+    groups = _groups_of(info)
+    greedy = any(facts.all_greedy for _, facts in groups)
     tokens = argmax(logits).int() if greedy else torch.empty_like(requests, dtype=torch.int32)
     for members, facts in groups:
         if facts.all_greedy:
@@ -132,7 +173,6 @@ def draw_packed(
             for part, whose, at in zip(*slices, strict=True)
         ]
         tokens = torch.where(owners == requests, torch.cat(drawn), tokens)
-    model_ranks().overwrite([tokens])
     return tokens
 
 
