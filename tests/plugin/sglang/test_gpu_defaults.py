@@ -166,6 +166,41 @@ def test_the_default_width_suits_the_model_and_the_budget(models):
     assert forked(default_widths, arguments) == list(expected)
 
 
+def widths_by_heads(folder, cases):
+    from transformers import LlamaConfig
+
+    def saved(query_heads, kv_heads, head_size):
+        heads = {"num_attention_heads": query_heads, "num_key_value_heads": kv_heads}
+        shape = {"head_dim": head_size, "hidden_size": query_heads * head_size, **heads}
+        path = folder / f"{query_heads}-{kv_heads}-{head_size}"
+        LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16", **shape).save_pretrained(
+            path
+        )
+        return str(path)
+
+    return default_widths([(gpu, saved(*heads), fields) for gpu, heads, fields in cases])
+
+
+def test_the_default_width_keeps_flash_attention_3_on_its_small_tile(tmp_path):
+    cases = [
+        (("H100", (24, 8, 128), {}), 17),
+        (("H100", (32, 8, 128), {}), 16),
+        (("H100", (40, 8, 128), {}), 12),
+        (("H100", (14, 2, 64), {}), 9),
+        (("H100", (14, 2, 64), {"forward_hooks": [{"name": "probe"}]}), 9),  # a fixed width
+        (("H100", (64, 8, 128), {}), 8),
+        (("H100", (64, 4, 128), {}), 16),  # the small tile would leave too short a draft
+        (("H100", (40, 4, 128), {"tp_size": 8}), 12),  # two ranks hold each KV head
+        (("H100", (40, 8, 256), {}), 17),
+        (("H100", (40, 8, 128), {"attention_backend": "flashinfer"}), 17),
+        (("H100", (40, 8, 128), {"speculative_num_draft_tokens": 20}), 20),
+        (("A100", (40, 8, 128), {"attention_backend": "fa3"}), 17),
+        (("B200", (40, 8, 128), {}), 17),
+    ]
+    arguments, expected = zip(*cases, strict=True)
+    assert forked(widths_by_heads, tmp_path, arguments) == list(expected)
+
+
 def state_bytes_of_inkling():
     from sglang.srt.configs.inkling import InklingModelConfig
     from sglang.srt.runtime_context import get_context

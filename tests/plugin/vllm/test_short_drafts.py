@@ -30,6 +30,27 @@ def test_the_table_has_the_widths_of_vllms_kernels(monkeypatch, backend, widest)
     assert backends.inspect(runner).widest_fast_step == widest
 
 
+@pytest.mark.parametrize(
+    ("sm", "query_heads", "head_size", "widest"),
+    [
+        (90, 3, 128, 17),
+        (90, 4, 128, 16),
+        (90, 5, 128, 12),
+        (90, 7, 64, 9),
+        (90, 8, 128, 8),
+        (90, 16, 128, 16),  # the small tile would leave too short a draft
+        (90, 5, 256, 17),
+        (100, 5, 128, 17),
+    ],
+)
+def test_flash_attention_3_keeps_its_small_tile(monkeypatch, sm, query_heads, head_size, widest):
+    builder = make_builder(monkeypatch, "FlashAttention", sm, make_config(16))
+    assert builder.num_heads_kv == 1
+    for name, value in ("num_heads_q", query_heads), ("headdim", head_size):
+        monkeypatch.setattr(builder, name, value)
+    assert backends.inspect(Runner(builder)).widest_fast_step == widest
+
+
 @pytest.fixture(autouse=True)
 def _as_tritons_attention(monkeypatch):
     triton = known.BUILDERS["vllm.v1.attention.backends.triton_attn.TritonAttentionMetadataBuilder"]

@@ -15,6 +15,7 @@ from sglang.srt.utils import get_device_memory_capacity
 
 from echodraft.flags import Flags, read_flags
 from echodraft.platforms import platform_of
+from echodraft.plugin import flash_attention
 from echodraft.plugin.sglang.config.capabilities import capabilities
 from echodraft.plugin.sglang.config.facts import facts_of_arguments
 from echodraft.plugin.sglang.graphs.sizes import DEFAULT_WIDTH
@@ -25,6 +26,7 @@ _WIDTH, STOCK_REQUESTS = 12, 48
 _MIN_ACTIVATION_TOKENS = 2048
 # Of the device's memory, what snapshots of recurrent states may take from the caches.
 _SNAPSHOT_SHARE = 0.15
+_LARGER_TILE = "FlashAttention 3 would compute twice the query rows or more for a wider step"
 
 
 def pays_for_width(server_args: ServerArgs) -> bool:
@@ -50,16 +52,34 @@ def widest_step(server_args: ServerArgs, flags: Flags) -> int:
 def default_width(server_args: ServerArgs) -> tuple[int, str | None]:
     """The widest step, and what holds it under SGLang's default if anything does."""
     config = resolving_view(server_args)
+    fastest = _widest_fast_step(server_args) or DEFAULT_WIDTH
     if not pays_for_width(server_args):
-        return min(DEFAULT_WIDTH, platform_of(config.device).max_width or DEFAULT_WIDTH), None
+        width = min(DEFAULT_WIDTH, platform_of(config.device).max_width or DEFAULT_WIDTH, fastest)
+        return width, _LARGER_TILE if width == fastest < _WIDTH else None
     requests = config.max_running_requests or STOCK_REQUESTS
     chunk = config.chunked_prefill_size or 0
     tokens = max(chunk if chunk > 0 else config.max_prefill_tokens or 0, _MIN_ACTIVATION_TOKENS)
     limits = {f"{requests} requests share a budget of {tokens} tokens": tokens // requests}
+    limits[_LARGER_TILE] = fastest
     if mambaish_config(model_config_of(server_args)) is not None:
         limits |= _recurrent_limits(server_args, requests)
     reason = min(limits, key=limits.__getitem__)
     return (max(limits[reason], 2), reason) if limits[reason] < _WIDTH else (_WIDTH, None)
+
+
+def _widest_fast_step(server_args: ServerArgs) -> int | None:
+    """Beside a draft head no step is ragged, so a wide step costs the narrow ones nothing."""
+    flags, model = read_flags(), model_config_of(server_args)
+    facts = facts_of_arguments(server_args, flags)
+    if (
+        flags.joint
+        or (facts.backend, facts.attention) != ("fa3", "MHA")
+        or not get_platform().is_sm90
+    ):
+        return None
+    ranks = resolving_view(server_args).tp_size
+    heads = model.get_num_attention_heads(ranks), model.get_num_kv_heads(ranks)
+    return flash_attention.widest_fast_step(*heads, model.head_dim)
 
 
 def _recurrent_limits(server_args: ServerArgs, requests: int) -> dict[str, int]:

@@ -7,6 +7,7 @@ most of vLLM's backends load only with a vendor's libraries.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from echodraft.plugin import flash_attention
 from echodraft.policy.shape import Shape
 
 _V1 = "vllm.v1.attention.backends"
@@ -38,18 +39,27 @@ class BuilderRow(NamedTuple):
             host's are wrong. The backend must also declare that, as most do only on some GPUs.
         trusts_host_context: Whether its prefill path reads context lengths on the host, which
             under async scheduling count rejected drafts. A subclass inherits this.
-        widest_fast_step: The query length above which it changes to a slower kernel.
+        widest_fast_step: Given a builder, returns the query length above which it changes to a
+            slower kernel, if there is one.
     """
 
     support: Support
     lower: Callable[[Any], Support | None] = lambda builder: None
     reads_device_lengths: bool = False
     trusts_host_context: bool = False
-    widest_fast_step: int | None = None
+    widest_fast_step: Callable[[Any], int | None] = lambda builder: None
 
 
 def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
+
+
+def _flash_attention_width(builder: Any) -> int | None:
+    """Only FlashAttention 3 schedules ahead of time."""
+    if not builder.aot_schedule:
+        return None
+    heads = builder.num_heads_q, builder.num_heads_kv
+    return flash_attention.widest_fast_step(*heads, builder.headdim)
 
 
 def _flashinfer(builder: Any) -> Support | None:
@@ -93,12 +103,16 @@ _DEVICE_STATE = _DEVICE._replace(lower=_recurrent_state)
 _PREFILLS = BuilderRow(AS_PREFILLS, trusts_host_context=True)
 
 BUILDERS = {
-    f"{_V1}.flash_attn.FlashAttentionMetadataBuilder": _DEVICE,
+    f"{_V1}.flash_attn.FlashAttentionMetadataBuilder": _DEVICE._replace(
+        widest_fast_step=_flash_attention_width
+    ),
     # Triton's kernels split a long context among their programs only up to this many rows a
     # request. vLLM may choose them by itself as the model loads, as for attention sinks on an A100.
-    f"{_V1}.triton_attn.TritonAttentionMetadataBuilder": _DEVICE._replace(widest_fast_step=8),
+    f"{_V1}.triton_attn.TritonAttentionMetadataBuilder": _DEVICE._replace(
+        widest_fast_step=lambda builder: 8
+    ),
     f"{_V1}.triton_attn_diffkv.TritonAttentionDiffKVMetadataBuilder": _DEVICE._replace(
-        widest_fast_step=16
+        widest_fast_step=lambda builder: 16
     ),
     f"{_V1}.flashinfer.FlashInferMetadataBuilder": _DEVICE._replace(lower=_flashinfer),
     f"{_V1}.rocm_attn.RocmAttentionMetadataBuilder": _DEVICE,

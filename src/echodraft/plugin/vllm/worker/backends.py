@@ -38,7 +38,7 @@ def inspect(runner: GPUModelRunner) -> Loaded:
             continue
         shape, reason = row.lower(builder) or row.support
         supports.append(Support(shape, f"{backend_name(cls)} {reason}"))
-        widest = min(widest, row.widest_fast_step or widest)
+        widest = min(widest, row.widest_fast_step(builder) or widest)
     takes_unequal_widths = all(each.shape >= Shape.RAGGED for each in supports)
     if qualified_name(state := type(runner.model_state)) not in known.MODEL_STATES:
         supports.append(Support.unchecked(state.__name__))
