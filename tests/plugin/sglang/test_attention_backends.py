@@ -5,6 +5,7 @@ SGLang's own code builds the metadata and calls models of the vendors' kernels.
 
 import functools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -92,6 +93,21 @@ def accepting(steps):
     return {width for width, _, accepted in steps if any(accepted)}
 
 
+def start_on(backend, page_size, model):
+    return Engine(
+        model,
+        speculative_algorithm="NGRAM",
+        attention_backend=backend,  # by which SGLang allows trees over pages
+        prefill_attention_backend="torch_native",
+        decode_attention_backend=backend,
+        speculative_attention_mode="decode",
+        page_size=page_size,
+        cuda_graph_bs_decode=[1, 2, 4],
+        bf16_gemm_backend="torch",
+        speculative_num_draft_tokens=NARROWER.get(backend),
+    )
+
+
 def verify_on(backend, page_size, model, expected):
     from sglang.srt.model_executor.forward_mode import ForwardMode
     from sglang.srt.runtime_context import override_platform
@@ -100,18 +116,7 @@ def verify_on(backend, page_size, model, expected):
         lay_out_masks_as_on_a_gpu()
     blackwell = "trtllm" in backend or "cutedsl" in backend
     with override_platform(is_sm100=blackwell, is_blackwell=blackwell):
-        engine = Engine(
-            model,
-            speculative_algorithm="NGRAM",
-            attention_backend=backend,  # by which SGLang allows trees over pages
-            prefill_attention_backend="torch_native",
-            decode_attention_backend=backend,
-            speculative_attention_mode="decode",
-            page_size=page_size,
-            cuda_graph_bs_decode=[1, 2, 4],
-            bf16_gemm_backend="torch",
-            speculative_num_draft_tokens=NARROWER.get(backend),
-        )
+        engine = start_on(backend, page_size, model)
         server = engine.worker.server
         widths = [*server.widths[:1], *server.widths[1:]]
         if server.shape is Shape.DEVICE:
@@ -171,3 +176,67 @@ def test_every_backend_that_narrows_is_driven():
     assert {cls for cls, row in ATTENTION.items() if row.min_width} == driven
     with_mla = {cls for cls, _, _, kind, *_ in CASES if kind == "mla"}
     assert {cls for cls, row in ATTENTION.items() if row.mla} == with_mla
+
+
+def chains_beside_trees(model, expected):
+    """The tokens, and the calls of FlashAttention for each layer, as trees and chains alternate."""
+    from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
+
+    lay_out_masks_as_on_a_gpu()
+    engine = start_on("fa3", 1, model)
+    worker, layers = engine.worker, engine.model_runner.model_config.num_hidden_layers
+    drafter = script_drafts(engine, PROMPTS, expected, [3, 3, 7, 7, 17, 17])
+    attend, commit, calls, found = (
+        FlashAttentionBackend.flash_attn_with_kvcache,
+        drafter.commit,
+        [],
+        {},
+    )
+
+    def counting(*args, **kwargs):
+        calls.append(None)
+        return attend(*args, **kwargs)
+
+    def note(batch, result, step):
+        commit(batch, result, step)
+        if step is not None:
+            found[step.width, worker.allowed.trees] = len(calls) / layers
+            worker.allowed = replace(worker.allowed, trees=not worker.allowed.trees)
+        calls.clear()
+
+    FlashAttentionBackend.flash_attn_with_kvcache, drafter.commit = counting, note
+    return [engine.generate(PROMPTS, TOKENS) for _ in range(2)], found
+
+
+@pytest.mark.parametrize("mode", [("graphs",), pytest.param((), marks=pytest.mark.slow)], ids=str)
+def test_a_chain_does_not_pay_for_tree_attention(model_and_output, mode):
+    model, expected = model_and_output("full")
+    rig = {"features": (*FEATURES, *mode), "env": STEADY}
+    outputs, calls = forked(chains_beside_trees, model, expected, **rig)
+    assert outputs == [expected] * 2
+    assert calls == {(width, trees): 1 + trees for width in (3, 7, 17) for trees in (False, True)}
+
+
+def eager_ragged_steps(model, expected):
+    """The tokens, what the model's forward passes waited for, and the widest page table."""
+    from sglang.srt.model_executor.forward_mode import ForwardMode
+    from sglang_cpu_rig import waits
+
+    lay_out_masks_as_on_a_gpu()
+    engine = start_on("fa3", 1, model)
+    script_drafts(engine, PROMPTS, expected, [RAGGED])
+    output = engine.generate(PROMPTS, TOKENS)
+    with engine.worker._runners.use(Step(1, 1, RAGGED, Graph.NONE)):
+        backend = engine.model_runner.attn_backend.resolve(ForwardMode.TARGET_VERIFY)
+    decodes = [launch for launch in waits.LAUNCHES if launch["mode"] == "DECODE"]
+    waited = {wait for launch in decodes for wait in launch["waits"]}
+    return output, waited, backend.forward_metadata.page_table.shape[1]
+
+
+@pytest.mark.parametrize("kind", ["full", pytest.param("window", marks=pytest.mark.slow)])
+def test_an_eager_ragged_step_does_not_wait_for_the_device(model_and_output, kind):
+    model, expected = model_and_output(kind)
+    rig = {"features": (*FEATURES, "waits"), "env": STEADY}
+    output, waited, pages = forked(eager_ragged_steps, model, expected, **rig)
+    assert (output, waited) == (expected, set())
+    assert pages <= len(PROMPTS[-1]) + TOKENS + 2 * 17  # and not the context window's 256

@@ -31,6 +31,8 @@ class BackendRow:
             anew. A step uses at most one of each group, so a group can be one piece of memory.
         scratch_bytes: What its graphs' buffers take for each row and token of the context.
         trees: Whether it follows a tree mask, and at which page sizes.
+        two_pass_trees: Whether, once it is set up for trees, it attends to the context and to the
+            draft in two calls and merges them, whatever the draft's shape.
         full_mask: When it reads the mask that has a column for every token of the context.
         verify_kernels: For a state backend that has a choice of them, the option that chooses.
     """
@@ -47,6 +49,7 @@ class BackendRow:
     graph_scratch: tuple[tuple[str, ...], ...] = ()
     scratch_bytes: int = 0
     trees: Literal["never", "unpaged", "always"] = "never"
+    two_pass_trees: bool = False
     full_mask: FullMask = "always"
     verify_kernels: Literal["linear_attn_verify_backend", "mamba_backend"] | None = None
 
@@ -105,6 +108,7 @@ ATTENTION = {
         mla=True,
         ragged="device",
         trees="unpaged",
+        two_pass_trees=True,
         full_mask="for trees",
         fixed_by=_PREFILL_AWARE,
         graph_scratch=(*_FLASH_TABLES, _VERIFY_MASK),

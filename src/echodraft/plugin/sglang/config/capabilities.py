@@ -122,6 +122,8 @@ class Capabilities:
         not_ragged: Why a step has only one width, if that is so.
         dense: Whether attention pads ragged rows to the full width.
         trees: Whether a draft may branch.
+        trees_cost_more: Whether attention that is set up for trees is slower for chains too, and
+            the backend may be built again for those.
         full_mask: When anything reads the mask's columns for the context.
         pays_for_width: Whether a long draft costs even where it is not used: in each verify step,
             in recurrent states, or in an all-to-all that is checked for requests times the width.
@@ -138,6 +140,7 @@ class Capabilities:
     not_ragged: str | None
     dense: bool
     trees: bool
+    trees_cost_more: bool
     full_mask: FullMask
     pays_for_width: bool
     head_width: int | None = None
@@ -190,6 +193,7 @@ def capabilities(facts: Facts) -> Capabilities:
         not_ragged=not_ragged,
         dense=verifier.row.dense,
         trees=facts.wants_trees and _takes_trees(facts, rows),
+        trees_cost_more=verifier.row.two_pass_trees and not fixed_because,
         full_mask=_full_mask(facts, rows),
         pays_for_width=bool(because) or facts.is_recurrent or facts.dispatches_rows,
     )

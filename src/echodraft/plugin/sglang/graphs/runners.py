@@ -7,7 +7,7 @@ SGLang's adaptive EAGLE switches between widths in the same way.
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -25,6 +25,7 @@ from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.sglang.config.capabilities import Capabilities
 from echodraft.plugin.sglang.graphs.budget import GraphBudget, with_batch_sizes
 from echodraft.plugin.sglang.graphs.capture import AddedGraphRunner, RaggedGraphRunner
+from echodraft.plugin.sglang.graphs.eager_ragged import spare_the_wait
 from echodraft.plugin.sglang.graphs.failures import Failure, failure_of
 from echodraft.plugin.sglang.graphs.scratch import with_workspace_of
 from echodraft.plugin.sglang.graphs.sizes import GraphSizes, describe_server
@@ -34,6 +35,7 @@ from echodraft.policy.shape import Graph, Server, Shape, Step
 logger = logging.getLogger("echodraft")
 
 RAGGED = None  # in the place of a width
+_WIDEST_CHAIN = 2  # a root and one draft token cannot branch
 _PLAIN = dict.fromkeys(
     f"speculative_{name}" for name in ("algorithm", "num_draft_tokens", "num_steps", "eagle_topk")
 )
@@ -47,9 +49,9 @@ def _name(width: int | None) -> str:
     return "ragged steps" if width is RAGGED else f"width {width}"
 
 
-def _cannot_build(width: int | None, failure: Failure) -> StartupError:
+def _cannot_build(name: str, failure: Failure) -> StartupError:
     return StartupError(
-        f"echodraft cannot build the attention backend and graphs for {_name(width)}: "
+        f"echodraft cannot build the attention backend and graphs for {name}: "
         f"{failure.message}. Set ECHODRAFT_TRIM=0 to verify at the configured width alone."
     )
 
@@ -82,6 +84,7 @@ class StepRunners:
         self._own_runner = model_runner.decode_cuda_graph_runner
         self._role = get_disagg().disaggregation_mode
         self._kinds: dict[int | None, Kind] = {}
+        self._chain_kinds: dict[int, Kind] = {}  # for the widths whose own kind is set up for trees
         self.algorithm = cast(SpeculativeAlgorithm, model_runner.spec_algorithm)
         self._own = self._engines_own()
         self.captured = isinstance(self._own_runner, DecodeCudaGraphRunner)
@@ -114,11 +117,12 @@ class StepRunners:
 
     def release(self) -> None:
         """Free the added graphs, which the garbage collector never would."""
-        while self._kinds:
-            runner = self._kinds.popitem()[1].graph_runner
-            if runner is not self._own_runner:
-                eager_runner = self._model_runner.eager_runner
-                release_decode_cuda_graph(decode_runner=runner, eager_runner=eager_runner)
+        eager_runner = self._model_runner.eager_runner
+        for kinds in self._kinds, self._chain_kinds:
+            while kinds:
+                runner = kinds.popitem()[1].graph_runner
+                if runner is not self._own_runner:
+                    release_decode_cuda_graph(decode_runner=runner, eager_runner=eager_runner)
 
     @contextmanager
     def use(self, step: Step) -> Iterator[None]:
@@ -130,18 +134,22 @@ class StepRunners:
             with self._swapped_in(self._kinds[width]):
                 yield
 
+    def for_chains(self, width: int) -> AbstractContextManager[None]:
+        """Within `use` for a step of one width in which no draft branches: causal attention."""
+        kind = self._chain_kinds.get(width)
+        return self._swapped_in(kind) if kind else nullcontext()
+
     @contextmanager
     def _swapped_in(self, kind: Kind) -> Iterator[None]:
         runner = self._model_runner
-        own = runner.attn_backend, runner.decode_cuda_graph_runner
+        before = runner.attn_backend, runner.decode_cuda_graph_runner, runner.spec_algorithm
         runner.attn_backend, runner.decode_cuda_graph_runner = kind.attn_backend, kind.graph_runner
         runner.spec_algorithm = kind.algorithm
         try:
             with get_spec().override(**kind.settings):
                 yield
         finally:
-            runner.attn_backend, runner.decode_cuda_graph_runner = own
-            runner.spec_algorithm = self.algorithm
+            runner.attn_backend, runner.decode_cuda_graph_runner, runner.spec_algorithm = before
 
     def _engines_own(self) -> Kind:
         return Kind({}, self.algorithm, self._model_runner.attn_backend, self._own_runner)
@@ -161,23 +169,43 @@ class StepRunners:
                 self.dropped[_name(width)] = "no room among SGLang's graph sizes"
         if list(self._kinds) == [RAGGED]:  # the planner needs a step with no draft to compare with
             self.release()
+        if allowed.trees_cost_more and self._kinds:
+            self._add_chain_kinds()
         self.seconds = time.perf_counter() - began
         self.memory_gb = max(free_gb - get_available_gpu_memory(runner.device, runner.gpu_id), 0.0)
 
     def _add(self, width: int | None, batch_sizes: list[int]) -> None:
+        kind = self._kind_of(width)
+        if self._set_up(kind, _name(width), width, batch_sizes):
+            self._kinds[width] = kind
+
+    def _add_chain_kinds(self) -> None:
+        """They have the batch sizes of the graphs for trees, so a step's rows are as planned."""
+        if get_spec().speculative_eagle_topk == 1:
+            return
+        own_width = self._allowed.own_width
+        for width, for_trees in {own_width: self._own, **self._kinds}.items():
+            if width is RAGGED or width <= _WIDEST_CHAIN:
+                continue
+            kind = self._kind_of(width)
+            kind.settings["speculative_eagle_topk"] = 1
+            batch_sizes = for_trees.graph_runner.capture_bs if self.captured else []
+            if self._set_up(kind, f"causal attention at width {width}", width, batch_sizes):
+                self._chain_kinds[width] = kind
+
+    def _set_up(self, kind: Kind, name: str, width: int | None, batch_sizes: list[int]) -> bool:
         """A kind of step is dropped if memory is short. Any other failure stops start-up."""
-        kind, failure = self._kind_of(width), None
-        ranks = model_ranks()
+        ranks, failure = model_ranks(), None
         try:
             kind.attn_backend = self._new_attn_backend(kind)
         except Exception as error:
-            logger.warning("echodraft failed to build %s.", _name(width), exc_info=error)
+            logger.warning("echodraft failed to build %s.", name, exc_info=error)
             failure = failure_of(error)
         # A kind that one rank lacks would hang the others.
         failures = filter(None, ranks.gather(failure))
         failure = min(failures, key=lambda each: each.lacks_memory, default=None)
         if failure and not failure.lacks_memory:
-            raise _cannot_build(width, failure)
+            raise _cannot_build(name, failure)
         if self.captured and not failure:
             try:
                 kind.graph_runner = self._capture(kind, width, batch_sizes)
@@ -185,13 +213,13 @@ class StepRunners:
                 failure = failure_of(error)
                 # Other ranks may be waiting in the capture's collectives.
                 if ranks.size > 1 or not failure.lacks_memory:
-                    raise _cannot_build(width, failure) from error
+                    raise _cannot_build(name, failure) from error
         if failure:
-            logger.warning("echodraft has to do without %s: %s", _name(width), failure.message)
-            self.dropped[_name(width)] = failure.message
+            logger.warning("echodraft has to do without %s: %s", name, failure.message)
+            self.dropped[name] = failure.message
         else:
-            self._kinds[width] = kind
             self.added_graphs += len(batch_sizes if width else self._sizes.tiers)
+        return not failure
 
     def _kind_of(self, width: int | None) -> Kind:
         if width == 1 and self._allowed.decodes:
@@ -199,7 +227,7 @@ class StepRunners:
         settings = {}
         if width is not RAGGED:
             settings = {"speculative_num_draft_tokens": width, "speculative_num_steps": width - 1}
-        if width is RAGGED or width <= 2:
+        if width is RAGGED or width <= _WIDEST_CHAIN:
             # These are chains, so backends may take their cheaper causal path.
             settings["speculative_eagle_topk"] = 1
         return Kind(settings, self.algorithm, graph_runner=self._own_runner)
@@ -221,6 +249,7 @@ class StepRunners:
         with self._swapped_in(replace(kind, attn_backend=own)), get_spec().override(**plain):
             backend = with_workspace_of(own, runner._get_attention_backend)
         self._budget.scratch.serve(backend)
+        spare_the_wait(backend)
         # What the engine does to its own backend after making it.
         backend.prefill_attention_backend_str = own.prefill_attention_backend_str
         backend.decode_attention_backend_str = own.decode_attention_backend_str

@@ -22,8 +22,9 @@ from sglang.srt.utils.device import async_h2d
 from echodraft.flags import read_flags
 from echodraft.plugin.sglang.config.backends import shipped_name
 from echodraft.plugin.sglang.features.draws import draw_packed
-from echodraft.plugin.sglang.worker.verify_input import VerifyInput
+from echodraft.plugin.sglang.worker.verify_input import VerifyInput, context_bounds
 from echodraft.policy.planner import Plan
+from echodraft.policy.shape import Graph
 from echodraft.verify.batched import NO_NODE
 
 
@@ -69,6 +70,7 @@ def pack(
     table = batch.req_to_token_pool.req_to_token
     cache_locs = table[batch.req_pool_indices[requests], positions].long()
     cache_locs[total:] = 0  # the rows of a graph's padding requests
+    is_eager = plan.step.graph is Graph.NONE
     return PackedRows(
         tokens=tokens[requests, columns.clamp(max=width - 1)],
         positions=positions.clamp_(max=batch.model_config.context_len - 1),
@@ -82,6 +84,7 @@ def pack(
             qo_indptr_device=offsets,
             verify_lens_cpu=host_lens,
             total_verify_tokens=total,
+            max_kv_len=max(context_bounds(batch)) + max_width if is_eager else None,
         ),
     )
 

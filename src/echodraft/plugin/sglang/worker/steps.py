@@ -3,6 +3,8 @@
 Nothing here waits for the device. The scheduler undoes every change to the batch afterwards.
 """
 
+from contextlib import nullcontext
+
 import torch
 from sglang.kernels.ops.speculative.cache_locs import assign_extend_cache_locs_func
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -20,6 +22,7 @@ from sglang.srt.speculative.ngram_worker import NGRAMWorker
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from echodraft.plugin.sglang.config.capabilities import Capabilities
+from echodraft.plugin.sglang.graphs.runners import StepRunners
 from echodraft.plugin.sglang.worker import captures, ragged
 from echodraft.plugin.sglang.worker.ragged import PackedRows
 from echodraft.plugin.sglang.worker.relay import tokens_of
@@ -167,7 +170,9 @@ def _verify_forward(
     spec_utils.prepare_mamba_track_for_verify(batch)
     if packed is None:
         prepare_verify(batch, drafts)
-        return target.forward_batch_generation(batch, is_verify=True)
+        runners: StepRunners = worker._runners  # type: ignore[attr-defined]  # it is our worker
+        with runners.for_chains(drafts.draft_token_num) if drafts.is_chain else nullcontext():
+            return target.forward_batch_generation(batch, is_verify=True)
     # The worker does this itself only for a batch, which cannot carry a layout.
     target.set_hicache_consumer(batch.hicache_consumer_index)
     prepare_ragged(batch, packed, target.model_runner.attn_backend, worker.draft_token_num)

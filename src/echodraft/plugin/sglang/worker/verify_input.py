@@ -105,13 +105,17 @@ def chains_for(
     batch: ScheduleBatch, tokens: torch.Tensor, draft_lens: torch.Tensor, with_context: bool
 ) -> VerifyInput:
     """`from_chains` for a batch, whether or not the host knows its lengths."""
-    context_len, context_tokens = batch.model_config.context_len, None
-    if with_context and batch.seq_lens_cpu is not None:
-        context_tokens = int(batch.seq_lens_cpu.sum())
-    elif with_context:
-        in_flight = max_speculative_num_draft_tokens()
-        context_tokens = sum(min(req.seqlen + in_flight, context_len) for req in batch.reqs)
+    context_len = batch.model_config.context_len
+    context_tokens = sum(context_bounds(batch)) if with_context else None
     return from_chains(tokens, draft_lens, batch.seq_lens, context_len, context_tokens)
+
+
+def context_bounds(batch: ScheduleBatch) -> list[int]:
+    """For each request no less than its `seq_lens`, from what the host knows without waiting."""
+    if batch.seq_lens_cpu is not None:
+        return batch.seq_lens_cpu.tolist()
+    in_flight, context_len = max_speculative_num_draft_tokens(), batch.model_config.context_len
+    return [min(req.seqlen + in_flight, context_len) for req in batch.reqs]
 
 
 def _all_but(hidden: torch.Tensor, size: int) -> torch.Tensor:
