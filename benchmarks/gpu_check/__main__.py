@@ -17,7 +17,7 @@ from benchmarks.gpu_check.sections import ROOT, SHARES, not_run, run_section, wo
 FORMAT, FORMAT_VERSION = "echodraft-gpu-check", 1
 EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
 OUTCOMES = ("results", "failed", "skipped")
-SECONDS = 450
+SECONDS = 500
 
 
 def vllm_package(text):

@@ -8,14 +8,14 @@ from itertools import count
 
 import numpy as np
 
-from benchmarks.gpu_check.texts import hard_histories, make_text
+from benchmarks.gpu_check.texts import SERVER_DRAFT_TOKENS, hard_histories, make_text
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import common_length
 from tests.rigs.twins import HistoryTwins, Twins, assert_same_learning
 
 
 def plan(options):
-    depth, requests, steps = (2, 2, 3) if options.toy else (8, 48, 100)
+    depth, requests, steps = (2, 2, 3) if options.toy else (SERVER_DRAFT_TOKENS, 48, 100)
     # Each set of settings compiles every kernel again, so there are only two.
     roomy = partial(Twins, max_draft_tokens=depth, token_cost=0.02)
     preload = Preload.of([([1], make_text(np.random.default_rng(1), 2000))], 2000)
@@ -28,12 +28,13 @@ def plan(options):
         return twins
 
     serving = {"new": roomy, "long-running": after_long, "preloaded and crowded": crowded}
-    cases = [({"history": name}, partial(scan, roomy, history)) for name, history in histories]
+    # This one is what a server runs, so it is the last that a lack of time may drop.
+    engine = partial(as_an_engine, options.device, depth, requests, steps)
+    cases = [({"server": "graphs and a side stream"}, engine)]
+    cases += [({"history": name}, partial(scan, roomy, history)) for name, history in histories]
     cases += [
         ({"server": name}, partial(serve, make, requests, steps)) for name, make in serving.items()
     ]
-    engine = partial(as_an_engine, options.device, depth, requests, steps)
-    cases.append(({"server": "graphs and a side stream"}, engine))
     return {"max_draft_tokens": depth, "requests": requests, "steps": steps}, cases
 
 

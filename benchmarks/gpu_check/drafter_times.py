@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_check import vllm_drafters
-from benchmarks.gpu_check.texts import make_text
+from benchmarks.gpu_check.texts import SERVER_DRAFT_TOKENS, make_text
 from echodraft.drafting.backend import DeviceBatch, TokenHistory
 from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.factory import make_device_backend
@@ -32,7 +32,9 @@ def plan(options):
         sizes, contexts, warmup, steps = [2], [168], 1, 2
     else:
         sizes, contexts, warmup, steps = [1, 32, 256], [1 << 12, 1 << 10, 1 << 15, 1 << 17], 10, 50
-    config = ServerConfig(max_draft_tokens=2, memory_mb=1) if options.toy else ServerConfig()
+    config = ServerConfig(max_draft_tokens=SERVER_DRAFT_TOKENS)
+    if options.toy:
+        config = ServerConfig(max_draft_tokens=2, memory_mb=1)
     max_model_len = -(-(max(contexts) + (warmup + steps) * NEW_TOKENS) // 256) * 256
 
     @cache

@@ -15,6 +15,8 @@ ROOT = Path(__file__).resolve().parents[2]
 # Each is a module here. They run in this order, and share the time limit in these proportions.
 SHARES = {
     "drafter_check": 120,
+    "history_check": 25,
+    "draws_check": 25,
     "kda_check": 70,
     "step_times": 110,
     "drafter_times": 80,

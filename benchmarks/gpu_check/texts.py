@@ -5,6 +5,8 @@ import random
 from echodraft.drafting import model as m
 from echodraft.kernels.drafter.state import SCAN_BLOCK, SCAN_SPLITS
 
+SERVER_DRAFT_TOKENS = 16  # the longest that either engine's server drafts by default
+
 
 def make_text(rng, length):
     """Tokens with a language's skew, a third of them in runs that are copied from earlier."""

@@ -21,6 +21,8 @@ from benchmarks.gpu_check import (
     device,
     drafter_check,
     drafter_times,
+    draws_check,
+    history_check,
     sections,
     step_times,
     vllm_drafters,
@@ -28,6 +30,12 @@ from benchmarks.gpu_check import (
 )
 from benchmarks.gpu_check.model import NORM_EPS, ROPE_THETA, Model, Shape, Step
 from echodraft.drafting.device.backend import TritonBackend
+from echodraft.drafting.device.history_copy import HistoryCopy
+from echodraft.drafting.device.request_table import RequestTable
+from echodraft.drafting.model import PROBABILITY_ONE
+from echodraft.plugin.readback import Readback
+from echodraft.plugin.sglang.graphs.sizes import DEFAULT_WIDTH
+from echodraft.plugin.vllm.config.sizing import LONG_DRAFT_TOKENS
 from tests.rigs import recording
 
 SITE = Path(sysconfig.get_path("purelib"))
@@ -65,6 +73,8 @@ def run_command(python, path, *arguments, **env):
 # The results of each section at toy size.
 TOY_RESULTS = {
     "drafter_check": 5,
+    "history_check": 3,
+    "draws_check": 1,
     "kda_check": 1,
     "step_times": 8,
     "drafter_times": 3,
@@ -120,7 +130,7 @@ def test_with_no_gpu_the_report_says_so(tmp_path):
     first, *others = report["sections"].values()
     assert (code, report["status"], report["device"]) == (1, "failed", None)
     assert "torch finds no GPU" in first["failed"][0]["error"]
-    assert [section["status"] for section in others] == ["incomplete"] * 4
+    assert [section["status"] for section in others] == ["incomplete"] * 6
 
 
 # A worker whose KDA check ends in some way after its first case. Its other sections pass.
@@ -207,10 +217,48 @@ def pretend_gpu(monkeypatch):
 
 def test_each_kind_of_case_in_the_drafters_check_passes(pretend_gpu):
     """The two servers that are left out run the same function as the one that is kept."""
-    scan, _, _, crowded, engine = drafter_check.plan(TOY)[1]
+    engine, scan, _, _, crowded = drafter_check.plan(TOY)[1]
     found = outcomes([scan, crowded, engine])
     assert [outcome for outcome, _ in found] == ["result"] * 3, found
     assert all(entry["drafted"] for _, entry in found)
+
+
+def test_what_a_server_runs_is_checked_first_and_at_a_servers_draft_length():
+    options = SimpleNamespace(device="cuda", toy=False, vllm=None)
+    settings, [(first, _), *_] = drafter_check.plan(options)
+    assert first == {"server": "graphs and a side stream"}
+    others = history_check.plan(options)[0], drafter_times.plan(options)[0]["config"]
+    for each in settings, *others:
+        assert each["max_draft_tokens"] == LONG_DRAFT_TOKENS == DEFAULT_WIDTH - 1
+
+
+def _reading_late(readback, probabilities, end_step=Readback.end_step):
+    """The copy is made only when the host asks, by when the next step has overwritten it."""
+    wait = end_step(readback, probabilities)
+    return lambda: wait()._replace(probabilities=probabilities.numpy() / PROBABILITY_ONE)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "part"),
+    [
+        (HistoryCopy, "update", lambda *_: None, "history copy"),
+        (RequestTable, "append", lambda *_: None, "request table"),
+        (RequestTable, "share_out", lambda _, indices, *__: 0 * indices, "request table"),
+        (Readback, "end_step", _reading_late, "readback"),
+    ],
+)
+def test_a_fault_around_the_drafter_fails_its_own_case(monkeypatch, owner, name, fault, part):
+    monkeypatch.setattr(owner, name, fault)
+    found = outcomes(history_check.plan(TOY)[1])
+    [failed] = [entry for outcome, entry in found if outcome == "failed"]
+    assert failed["part"] == part
+    assert "AssertionError" in failed["error"]
+
+
+def test_a_kernel_that_takes_the_likeliest_token_is_caught(monkeypatch):
+    monkeypatch.setattr(draws_check, "draw_rows", lambda logits, *_: logits.argmax(1))
+    [(outcome, entry)] = outcomes(draws_check.plan(TOY)[1])
+    assert (outcome, "differ from the reference's" in entry["error"]) == ("failed", True)
 
 
 def test_the_drafters_times_are_held_against_their_targets(monkeypatch, pretend_gpu):
