@@ -85,7 +85,7 @@ TOY_RESULTS = {
 @pytest.mark.parametrize(
     "only",
     [
-        pytest.param([*TOY_RESULTS][1:], id="but for the drafter's check"),
+        pytest.param([*TOY_RESULTS][3:], id="but for the checks that are tested below"),
         pytest.param([], id="whole", marks=pytest.mark.slow),
     ],
 )

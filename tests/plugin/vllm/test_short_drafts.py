@@ -104,3 +104,11 @@ def test_a_draft_with_a_head_stops_there_too(with_head):
 
 def test_a_length_that_the_command_gives_is_kept(tiny_model, expected):
     assert generate(tiny_model, {"num_speculative_tokens": 12}, **EAGER) == (expected, 12)
+
+
+@slow
+@pytest.mark.parametrize("width", [9, 16])
+def test_a_default_draft_stops_at_a_tiles_width(monkeypatch, tiny_model, expected, width):
+    row = known.row_of(RigBuilder)._replace(widest_fast_step=lambda builder: width)
+    monkeypatch.setattr(known, "row_of", lambda cls: row)
+    assert generate(tiny_model, LAGGED, **GRAPHS) == (expected, width - 1)
