@@ -21,6 +21,8 @@ RIG_ENV = {
     "VLLM_DISABLE_COMPILE_CACHE": "1",  # it holds Inductor's output, and the rig has none
 }
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # each spawned process imports vLLM anew
+# The self-check takes seconds in the interpreter, so a test that wants it asks for it.
+UNCHECKED, CHECKED = {"ECHODRAFT_SELF_CHECK": "0"}, {"ECHODRAFT_SELF_CHECK": "1"}
 COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 MODEL_NAME = "rig"
 SMALL = (
@@ -59,7 +61,8 @@ class VLLM(Server):
         self.warm = self.warm if warm is None else warm
         self._steps = tempfile.TemporaryDirectory()
         command, rig = self.launch(*arguments, model=model)
-        super().__init__(command, rig | {"RIG_STEPS": self._steps.name} | (env or {}), "/health")
+        rig |= UNCHECKED | {"RIG_STEPS": self._steps.name}
+        super().__init__(command, rig | (env or {}), "/health")
 
     @staticmethod
     def launch(*arguments, model=None):
@@ -90,6 +93,10 @@ class VLLM(Server):
         """Every step so far, with each request's draft rows as the model saw them."""
         return read_steps(self._steps.name, rank)
 
+    def start_up_steps(self, rank=0):
+        """Those of the self-check, and of our warm-up."""
+        return read_steps(self._steps.name, rank, ".start-up")
+
     def missing_gpu_defaults(self, release):
         return missing_gpu_defaults(self._steps.name, release)
 
@@ -105,8 +112,8 @@ class VLLM(Server):
         )
 
 
-def read_steps(folder, rank=0):
-    path = Path(folder, f"{rank}.jsonl")
+def read_steps(folder, rank=0, suffix=""):
+    path = Path(folder, f"{rank}.jsonl{suffix}")
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 

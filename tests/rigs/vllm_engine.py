@@ -13,6 +13,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.worker.gpu import async_utils
 
 from echodraft.plugin import readback
+from tests.rigs.vllm import UNCHECKED, read_steps
 
 GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 EAGER = {"enforce_eager": True}
@@ -48,6 +49,10 @@ class Engine:
         self._steps.unlink()
         return steps
 
+    def start_up_steps(self):
+        """Those of the self-check, and of our warm-up."""
+        return read_steps(self._steps.parent, suffix=".start-up")
+
 
 @contextlib.contextmanager
 def started(model, speculative=None, env=None, **arguments):
@@ -62,7 +67,7 @@ def started(model, speculative=None, env=None, **arguments):
     if speculative is not False:
         defaults["speculative_config"] = {"method": "echodraft", **(speculative or {})}
     with tempfile.TemporaryDirectory() as folder:
-        rig = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "RIG_STEPS": folder}
+        rig = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "RIG_STEPS": folder} | UNCHECKED
         with (
             mock.patch.dict(os.environ, rig | (env or {})),
             mock.patch.object(readback, "make_event", readback.make_event),  # the rig's clock

@@ -35,6 +35,7 @@ NAMES: dict[str, tuple[str, ...]] = {
         "_candidates",
         "_capture_descs",
         "_decode_descs",
+        "_graphs_captured",
     ),
     "vllm.v1.worker.gpu.model_runner.GPUModelRunner": (
         "_dummy_run",
@@ -51,5 +52,9 @@ NAMES: dict[str, tuple[str, ...]] = {
         "reallocate_drafts",
     ),
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils": ("rejection_sample",),
-    "vllm.v1.worker.gpu_worker.Worker": ("_maybe_get_memory_pool_context",),
+    "vllm.v1.worker.gpu.warmup": ("_reserved_block_count",),
+    "vllm.v1.worker.gpu_worker.Worker": (
+        "_maybe_activate_jit_monitor",
+        "_maybe_get_memory_pool_context",
+    ),
 }

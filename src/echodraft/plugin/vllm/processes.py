@@ -41,6 +41,8 @@ WORKER = (
     "echodraft.plugin.vllm.worker.grammar",
     "echodraft.plugin.vllm.worker.graphs",
     "echodraft.plugin.vllm.worker.sampling",
+    "echodraft.plugin.vllm.worker.self_check.narrowed",
+    "echodraft.plugin.vllm.worker.self_check.script",
     "echodraft.plugin.vllm.fixes.draft_counts",
     "echodraft.plugin.vllm.fixes.draftless_batch_order",
     "echodraft.plugin.vllm.fixes.mamba_dynamic_graphs",

@@ -55,6 +55,8 @@ class RigPlatform(Platform):
     def check_and_update_config(cls, vllm_config):
         parallel = vllm_config.parallel_config
         parallel.disable_custom_all_reduce = True
+        if not os.environ.get("RIG_WARM_UP"):  # nothing compiles here, so few tests ask for one
+            vllm_config.kernel_config.enable_jit_warmup = False
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_cpu_rig.worker.RigWorker"
 

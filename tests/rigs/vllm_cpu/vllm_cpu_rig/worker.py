@@ -93,7 +93,9 @@ class RigWorker(gpu_worker.Worker):
                 "piecewise": descriptor.cg_mode.name == "PIECEWISE",
                 "pieces_replayed_before": graphs.PiecewiseGraphs.replays,
             }
-            with open(path, "a") as file:
+            # The steps that echodraft runs at start-up, on made-up requests, are kept apart.
+            is_made_up = batch.req_ids[0].startswith("_echodraft_")
+            with open(path + ".start-up" * is_made_up, "a") as file:
                 print(json.dumps(step), file=file)
             return batch
 

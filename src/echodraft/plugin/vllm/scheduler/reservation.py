@@ -32,7 +32,8 @@ class Reservation:
     def __init__(self, scheduler: Scheduler, widths: Sequence[int], max_draft: int | None) -> None:
         self._scheduler, self._widths, self._max_draft = scheduler, widths, max_draft
         facts = read_facts(scheduler.vllm_config)
-        self._head_width = 1 + facts.head_steps  # which a head alone would always have
+        # A head alone would always have this width, which the self-check may have dropped.
+        self._head_width = widest_within(widths, 1 + facts.head_steps)
         self._least = facts.least_width
         self._length = widths[-1] - 1  # that the last step has set
         self._grammars = 0  # the requests that had one in the last step

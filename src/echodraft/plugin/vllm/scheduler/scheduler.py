@@ -43,7 +43,11 @@ def start_serving(
     original(core, *args, **kwargs)
     if not wire.is_ours(core.vllm_config):
         return
-    widths: list[Sequence[int]] = core.collective_rpc("echodraft_start_serving")
+    try:
+        widths: list[Sequence[int]] = core.collective_rpc("echodraft_start_serving")
+    except BaseException:
+        core.shutdown()  # or an engine in the caller's process would keep its workers and memory
+        raise
     if isinstance(core.scheduler, Scheduler):
         extend(core.scheduler, EchodraftScheduler).set_up(widths[-1] if all(widths) else ())
     else:
@@ -61,6 +65,8 @@ class EchodraftScheduler(Scheduler):
         flags = wire.settings_of(config).flags
         self._scopes = Scopes(config)
         self._reservation = Reservation(self, widths, flags.max_draft) if widths else None
+        if widths and widths[-1] == 1:
+            self.num_spec_tokens = 0  # or it would pad a request that joins with one token to go
         self._live_flags = LiveFlags(flags, logger) if flags.live_flags else None
         # What the last pipeline stage has planned for each request, and for its latest batch.
         self._planned_widths: WeakKeyDictionary[Request, int] = WeakKeyDictionary()

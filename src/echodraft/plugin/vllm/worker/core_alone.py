@@ -31,7 +31,8 @@ class CoreSpeculator(EchodraftSpeculator):
             hooking.install(processes.CORE, settings_of(self.vllm_config).flags)
             check_backends(self.vllm_config)
             mode = "drafts are verified at full length, as in stock speculation (with no hook)"
-            logger.info("echodraft: %s", "; ".join([*self.description, mode]))
+            unchecked = "the self-check of steps needs the hooks, and is skipped"
+            logger.info("echodraft: %s", "; ".join([*self.description, mode, unchecked]))
 
     @override
     def reset_state(self) -> None:

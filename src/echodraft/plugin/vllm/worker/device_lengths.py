@@ -42,6 +42,10 @@ class DeviceLengths(AdaptiveVerificationManager):
         else:
             self._confidence_probs.index_copy_(0, req_indices, drafts.confidences)
 
+    def make_certain(self, req_idx: int, length: int) -> None:
+        """If the total is the sum of such lengths, each request gets exactly its own."""
+        self._confidence_probs[req_idx].zero_()[:length].fill_(1)
+
     @override
     def get_num_tokens(self, tokens: Any, drafts: Any, slots: Any = None) -> int:
         """Returns the step's rows. `tokens` and `drafts` count what each request was scheduled.

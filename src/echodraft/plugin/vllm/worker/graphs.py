@@ -140,6 +140,12 @@ def set_decode_graphs(
     manager._capture_descs[CUDAGraphMode.FULL] = sorted(descs, key=lambda desc: -desc.num_tokens)
 
 
+def drop_ragged(manager: CudaGraphManager | None) -> None:
+    """No step is to replay a variable-length graph from now on."""
+    for candidates in manager._candidates.values() if manager is not None else ():
+        candidates[:] = [desc for desc in candidates if not desc.max_query_len]
+
+
 def describe_server(
     manager: CudaGraphManager, shape: Shape, widths: Sequence[int], max_rows: int
 ) -> Server:

@@ -41,10 +41,14 @@ class EchodraftRunner(GPUModelRunner):
 
     Attributes:
         step: The step in hand, from `execute_model` until the next.
+        prefills_need_exact_lengths: Whether a step with a prefill waits for true context lengths.
+            The self-check sets it if such a step verifies drafts wrongly, since the cause may be
+            the lengths that the drafts of the step before have left.
     """
 
     speculator: EchodraftSpeculator | None
     step: WorkerStep
+    prefills_need_exact_lengths = False
     _expects_scopes: bool
 
     # A step.
@@ -118,7 +122,9 @@ class EchodraftRunner(GPUModelRunner):
         *args: Any,
     ) -> InputBatch:
         """This is the first call that knows which graph the step replays."""
-        if self._needs_exact_lengths and self.step.has_unequal_drafts():
+        if (self._needs_exact_lengths and self.step.has_unequal_drafts()) or (
+            self.prefills_need_exact_lengths and batch_req_state.has_prefill
+        ):
             self._wait_for_context_lengths(batch_req_state)
         batch = super().prepare_inputs(scheduler_output, batch_req_state, batch_desc, *args)
         prepare_builders(self.cudagraph_manager, is_ragged=not batch_desc.uniform_token_count)

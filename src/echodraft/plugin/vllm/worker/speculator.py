@@ -6,6 +6,7 @@ the runner sets `scopes` and `orders` in each step. Without them, both keep thei
 
 from __future__ import annotations
 
+import logging
 import secrets
 from collections.abc import Mapping
 from functools import partial
@@ -24,6 +25,7 @@ from echodraft.plugin.hooks import StartupError
 from echodraft.plugin.memory import describe_memory, shared_preload
 from echodraft.plugin.ranks import Ranks
 from echodraft.plugin.readback import Readback
+from echodraft.plugin.self_check.drafters import compare_drafters
 from echodraft.plugin.vllm.config.method import tokenizer_of
 from echodraft.plugin.vllm.wire import settings_of, spec_of
 from echodraft.plugin.vllm.worker.drafter import RunnerDrafter
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import NewRequestData
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.states import RequestState
+
+logger = logging.getLogger("vllm.echodraft")
 
 
 class DraftOrders(NamedTuple):
@@ -58,6 +62,7 @@ class EchodraftSpeculator(BaseSpeculator):
     no choice of lengths can change the output.
 
     Attributes:
+        backend_name: The drafter's: "triton" or "host".
         scopes: Those of the requests that join in this step. Any other request is kept apart.
         drafts: What the drafter made in the last step, if it ran.
         skipped_head: Whether a sure copy saved a draft head's later passes in the last step.
@@ -83,13 +88,17 @@ class EchodraftSpeculator(BaseSpeculator):
         self.orders = DraftOrders(0 if flags.max_draft == 0 else length)
         self.enable_adaptive_verification = spec.enable_adaptive_verification
 
-        backend, steps = choose_backend(flags.backend, device.type), settings.head_steps
+        steps = settings.head_steps
         config = ServerConfig(
             max_draft_tokens=length,
             memory_mb=flags.memory_mb,
             vocab_size=min(req_states.vocab_size, MAX_VOCAB_SIZE),
             share=flags.share,
         )
+        backend = choose_backend(flags.backend, device.type)
+        if backend == "triton" and flags.self_check and _is_accelerator(device):
+            backend = self._check_triton(config, device)
+        self.backend_name = backend
         tokenizer = partial(tokenizer_of, vllm_config.model_config)
         preload = shared_preload(flags, tokenizer, self._ranks)
         context = 1 if settings.has_hooks and _is_context_fitted_later(vllm_config) else None
@@ -107,6 +116,20 @@ class EchodraftSpeculator(BaseSpeculator):
             f"{'measured' if flags.token_cost is None else flags.token_cost}, "
             f"{describe_memory(flags, preload)}"
         )
+
+    def _check_triton(self, config: ServerConfig, device: torch.device) -> str:
+        """Returns the backend to use, which is the same on all ranks."""
+        settings = settings_of(self.vllm_config)
+        findings = self._ranks.gather(compare_drafters(config, device, settings.head_steps > 0))
+        if (finding := next(filter(None, findings), None)) is None:
+            return "triton"
+        if settings.flags.backend == "triton":
+            raise StartupError(
+                f"echodraft: {finding}. Set ECHODRAFT_BACKEND=host to draft on the CPU, or "
+                "ECHODRAFT_SELF_CHECK=0 to skip the check."
+            )
+        logger.warning("echodraft: %s. The server drafts on the CPU, which is slower.", finding)
+        return "host"
 
     @override
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
@@ -182,6 +205,11 @@ class EchodraftSpeculator(BaseSpeculator):
     def description(self) -> tuple[str, str]:
         """Clauses for the start-up line."""
         return self._summary, f"{self.drafter.device_bytes / 2**20:.0f} MiB of device memory in all"
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    """On a CPU, Triton only interprets."""
+    return device.type != "cpu"
 
 
 def _is_context_fitted_later(config: VllmConfig) -> bool:

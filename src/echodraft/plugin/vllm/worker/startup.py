@@ -31,7 +31,7 @@ from echodraft.plugin.vllm.wire import settings_of, spec_of
 from echodraft.plugin.vllm.worker import backends, grammar, graphs, sampling
 from echodraft.plugin.vllm.worker.speculator import EchodraftSpeculator, choose_backend
 from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer, PipelineTrimmer, Untrimmed
-from echodraft.policy.shape import Shape
+from echodraft.policy.shape import Server, Shape
 
 logger = logging.getLogger("vllm.echodraft")
 
@@ -160,8 +160,9 @@ def _trimmed(
     if runner.structured_outputs_worker is not None:
         hooking.extend(runner.structured_outputs_worker, grammar.NarrowMasks).to_compile = widths
 
-    lag, is_pipeline = choose_lag(config, runner.device.type), Feature.PIPELINE in facts.features
-    if is_pipeline:
+    in_use = runner.speculator.backend_name if runner.speculator is not None else None
+    lag = choose_lag(config, runner.device.type, in_use)
+    if Feature.PIPELINE in facts.features:
         mode = "the last stage plans by earlier drafts, and the scheduler tells every stage"
     elif not lag:
         mode = "the worker waits for each draft and trims it"
@@ -170,12 +171,22 @@ def _trimmed(
     else:
         mode = "the worker trims by earlier drafts and never waits for the step in flight"
     mode = "; ".join([f"{mode}: {_SHAPES[able.shape]} ({able.reason})", *notes])
-    trimmer = PipelineTrimmer if is_pipeline else LocalTrimmer
+    return make_trimmer(runner, mode, server, lag, longest)
+
+
+def make_trimmer(
+    runner: EchodraftRunner, mode: str, server: Server, lag: int, longest: int
+) -> LocalTrimmer:
+    config = runner.vllm_config
+    trimmer = PipelineTrimmer if config.parallel_config.pipeline_parallel_size > 1 else LocalTrimmer
     return trimmer(runner, mode, server, longest, lag, blind=_has_random_drafts(config))
 
 
-def choose_lag(config: VllmConfig, device_type: str) -> int:
-    """How many steps may be unfinished when the next is planned: 0, or else those in flight."""
+def choose_lag(config: VllmConfig, device_type: str, backend: str | None = None) -> int:
+    """How many steps may be unfinished when the next is planned: 0, or else those in flight.
+
+    `backend` is the drafter's, if the worker has one.
+    """
     settings, in_flight = settings_of(config), config.max_concurrent_batches - 1
     if _has_random_drafts(config):
         return max(in_flight, 1)
@@ -184,7 +195,8 @@ def choose_lag(config: VllmConfig, device_type: str) -> int:
     if settings.async_trim != "auto":
         return 0 if settings.async_trim == "exact" else in_flight
     # Waiting is free where the host has the drafts anyway.
-    is_free = device_type == "cpu" or choose_backend(settings.flags.backend, device_type) == "host"
+    backend = backend or choose_backend(settings.flags.backend, device_type)
+    is_free = device_type == "cpu" or backend == "host"
     return 0 if is_free else in_flight
 
 

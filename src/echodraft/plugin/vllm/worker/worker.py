@@ -38,10 +38,26 @@ def extend_worker(original: Callable[..., None], wrapper: WorkerWrapperBase) -> 
 
 class EchodraftWorker(WorkerBase):
     model_runner: EchodraftRunner  # type: ignore[assignment]
+    _is_serving = _owes_jit_monitor = False
 
     def echodraft_start_serving(self) -> Sequence[int]:
         """After the warm-up. Returns the widths that a step may have, if the plugin sets them."""
-        return self.model_runner.start_serving()
+        from echodraft.plugin.vllm.worker.self_check.start import check_and_warm_up
+
+        check_and_warm_up(self)
+        widths = self.model_runner.start_serving()
+        self._is_serving = True
+        if self._owes_jit_monitor:
+            self._maybe_activate_jit_monitor()
+        return widths
+
+    def _maybe_activate_jit_monitor(self) -> None:
+        """vLLM would report what our steps at start-up compile, or with `--jit-monitor-mode error`
+        fail them, as if they were requests."""
+        if self._is_serving:
+            super()._maybe_activate_jit_monitor()  # type: ignore[misc]
+        else:
+            self._owes_jit_monitor = True
 
     def echodraft_clear_memory(self) -> None:
         """Forget all earlier requests before the next draft. Users call it by `collective_rpc`."""

@@ -1,0 +1,101 @@
+"""What stands in for parts of the runner, so that a step goes as the check has written it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from typing_extensions import override
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from echodraft.plugin.self_check.driver import PLAIN, Form, Kind, steer
+from echodraft.plugin.vllm.hooking import extend
+from echodraft.plugin.vllm.worker.device_lengths import DeviceLengths
+from echodraft.plugin.vllm.worker.speculator import DraftOrders
+from echodraft.plugin.vllm.worker.step import WorkerStep, cut
+from echodraft.plugin.vllm.worker.trimmer import Untrimmed
+
+if TYPE_CHECKING:
+    from echodraft.plugin.vllm.worker.runner import EchodraftRunner
+
+
+class ScriptedTrimmer(Untrimmed):
+    """It puts given drafts in the place of the drafter's, and has each verified at its length.
+
+    It has no planner, so the server's estimates learn nothing from these steps.
+
+    Attributes:
+        runs_drafter: Whether the drafter runs after each step, although its drafts are not used.
+    """
+
+    runs_drafter = False
+
+    def __init__(self, runner: EchodraftRunner) -> None:
+        super().__init__(runner, "the drafts are scripted")
+        self._runner = runner
+        self.device_lengths = runner.trimmer.device_lengths
+        # Where vLLM trims, its manager would choose a total by its costs. The copy takes ours.
+        self._always_shares_out = runner.adaptive_verification is not None
+        if self._always_shares_out:
+            self.device_lengths = extend(copy.copy(runner.adaptive_verification), DeviceLengths)
+        self.load(PLAIN, {})
+
+    def load(self, kind: Kind, drafts: Mapping[str, Sequence[int]]) -> None:
+        """Set the next step's drafts, by request id."""
+        self._kind, self._lengths = kind, {name: len(draft) for name, draft in drafts.items()}
+        states, speculator = self._runner.req_states, self._runner.speculator
+        for name, draft in drafts.items():
+            index = states.req_id_to_index[name]
+            states.draft_tokens[index, : len(draft)] = torch.tensor(draft, dtype=torch.int64)
+            if self.device_lengths is not None:
+                self.device_lengths.make_certain(index, len(draft))
+            if speculator is not None and speculator.drawn is not None:
+                speculator.drawn[index] = False
+
+    @override
+    def trim(self, scheduled: SchedulerOutput, planned_width: int | None) -> WorkerStep:
+        is_ragged, total = self._kind.form is Form.RAGGED, sum(self._lengths.values())
+        if self._always_shares_out or (is_ragged and total and self.device_lengths is not None):
+            return WorkerStep(scheduled, self._lengths, device_total=total, is_ragged=is_ragged)
+        return WorkerStep(cut(scheduled, self._lengths), self._lengths)
+
+    @override
+    def orders(self, batch: InputBatch, reserved: int) -> DraftOrders:
+        """A draft head always runs, since its passes write to the KV cache."""
+        orders = super().orders(batch, reserved)
+        return orders if self.runs_drafter else orders._replace(token_cost=None)
+
+
+class Steering:
+    """It takes the place of the runner's applier of grammar masks.
+
+    A grammar is vLLM's own way to change the logits between the model and the sampler. So a model
+    whose output layer samples by itself hands its logits over for one.
+
+    Attributes:
+        logits: By request id, the samples of the last step's rows. With batch-sharded sampling a
+            rank has only those of its own requests.
+    """
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._targets: Mapping[str, Sequence[int]] = {}
+        self.logits: dict[str, NDArray[np.float32]] = {}
+
+    def aim_at(self, targets: Mapping[str, Sequence[int]]) -> GrammarOutput:
+        """Returns the argument of `sample_tokens` that makes each row choose its target."""
+        self._targets, self.logits = targets, {}
+        return GrammarOutput([*targets], np.zeros((len(targets), 1), np.int32))
+
+    def apply_grammar_bitmask(self, logits: torch.Tensor, batch: InputBatch, *_: object) -> None:
+        targets = [self._targets[name] for name in batch.req_ids]
+        with gpu_sync_allowed():
+            sample = steer(logits, [token for each in targets for token in each], self._vocab_size)
+        ends = np.cumsum([*map(len, targets)])
+        self.logits = dict(zip(batch.req_ids, np.split(sample, ends[:-1]), strict=True))

@@ -1,0 +1,85 @@
+"""Check a worker's steps, obey the verdict, and warm the kernels of the shapes that are left."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from vllm import envs
+
+from echodraft.plugin.self_check import check
+from echodraft.plugin.self_check.verdict import Shapes
+from echodraft.plugin.vllm.config.method import LOSSLESS_METHODS
+from echodraft.plugin.vllm.wire import settings_of, spec_of
+from echodraft.plugin.vllm.worker.self_check.driver import WorkerDriver
+from echodraft.plugin.vllm.worker.self_check.narrowed import narrow
+from echodraft.plugin.vllm.worker.self_check.warm_up import warm_up
+from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
+from echodraft.policy.shape import Shape
+
+if TYPE_CHECKING:
+    from echodraft.plugin.vllm.worker.runner import EchodraftRunner
+    from echodraft.plugin.vllm.worker.worker import EchodraftWorker
+
+logger = logging.getLogger("vllm.echodraft")
+
+
+def check_and_warm_up(worker: EchodraftWorker) -> None:
+    """All ranks call it, once the KV cache has its final size and before any request."""
+    runner, config = worker.model_runner, worker.vllm_config
+    obstacle = _obstacle(runner)
+    if settings_of(config).flags.self_check:
+        _check(worker, obstacle)
+    if config.kernel_config.enable_jit_warmup and obstacle is None:
+        warm_up(WorkerDriver(worker), _shapes(runner))
+
+
+def _check(worker: EchodraftWorker, obstacle: str | None) -> None:
+    runner = worker.model_runner
+    method = spec_of(runner.vllm_config).rejection_sample_method
+    if method not in LOSSLESS_METHODS:
+        obstacle = f"the rejection_sample_method {method} is not meant to be lossless"
+    if obstacle is not None:
+        _log(runner, logging.INFO, f"the self-check is skipped, because {obstacle}")
+        return
+    driver = WorkerDriver(worker)
+    with driver.in_control():
+        verdict = check.run(driver, _shapes(runner))
+    if verdict.faults:
+        narrow(runner, verdict)
+    _log(runner, logging.WARNING if verdict.faults else logging.INFO, verdict.summary())
+
+
+def _obstacle(runner: EchodraftRunner) -> str | None:
+    """Why this worker cannot run made-up requests with drafts, or has no need to."""
+    config = runner.vllm_config
+    if config.is_mm_encoder_only or runner.is_pooling_model:
+        return "this instance generates no tokens"
+    if runner.decode_query_len == 1:
+        return "this instance verifies no drafts"
+    if not runner.kv_cache_config.kv_cache_groups:
+        return "the model has no KV cache"
+    if runner.is_encoder_decoder:
+        return "it has no input for the model's encoder"
+    if config.attention_config.hisparse_config is not None:
+        return "HiSparse moves KV through a connector, which must not see made-up requests"
+    if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
+        return "this rank joins others that are serving, and have run it"
+    return None
+
+
+def _shapes(runner: EchodraftRunner) -> Shapes:
+    if isinstance(trimmer := runner.trimmer, LocalTrimmer):
+        server = trimmer.server
+        widths = tuple(width for width in server.widths if width > 1)
+        ragged = server.shape >= Shape.RAGGED
+        return Shapes(widths, ragged, beside_prefill=server.drafts_beside_prefill)
+    # The scheduler's width may follow the batch size, or else it is always the full one.
+    scheduled = runner.vllm_config.get_decode_cudagraph_query_lens(runner.decode_query_len)
+    widths = tuple(sorted(width for width in scheduled if width > 1))
+    return Shapes(widths, ragged=runner.adaptive_verification is not None, beside_prefill=True)
+
+
+def _log(runner: EchodraftRunner, level: int, message: str) -> None:
+    if runner.is_last_pp_rank:  # which also logs the start-up line
+        logger.log(level, "echodraft: %s", message)
