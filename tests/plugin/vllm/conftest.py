@@ -7,7 +7,7 @@ import os
 import pytest
 
 from tests.rigs.server import LOOPBACK
-from tests.rigs.vllm import GRAPHS, RIG_ENV, VLLM, speculate
+from tests.rigs.vllm import CHECKED, GRAPHS, RIG_ENV, VLLM, speculate
 from tests.rigs.vllm_traffic import ROOMY
 
 os.environ.update(LOOPBACK | RIG_ENV)
@@ -65,7 +65,7 @@ def tiny_server(tiny_model, tmp_path_factory):
     file.write_text("#")
     flags = {"ECHODRAFT_TOKEN_COST": "0.1", "ECHODRAFT_LIVE_FLAGS": str(file)}
     lagged = speculate(speculator_options={"async_trim": "lagged"})
-    env = flags | {"VLLM_SERVER_DEV_MODE": "1", "RIG_CLOCK": "[0.006, 0.00002]"}
+    env = flags | CHECKED | {"VLLM_SERVER_DEV_MODE": "1", "RIG_CLOCK": "[0.006, 0.00002]"}
     with VLLM(
         *ROOMY, *GRAPHS, *lagged, "--enable-log-requests", model=tiny_model, env=env
     ) as server:

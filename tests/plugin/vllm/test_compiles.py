@@ -1,5 +1,6 @@
 """Once the server has started, speculation makes Triton compile nothing."""
 
+import functools
 import itertools
 import json
 import random
@@ -9,13 +10,16 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm_cpu_rig.clock import Prices
 
 from tests.rigs import vllm_compiles, vllm_engine
-from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import prompt_ids
-from tests.rigs.vllm import ONE_MAMBA_HEAD
-from tests.rigs.vllm_engine import GRAPHS, LAGGED
 
 WARM_UP = {"RIG_WARM_UP": "1", "RIG_CLOCK": json.dumps(Prices(step=0.006, row=0.0002, head=0.002))}
-SIZES = {"max_num_seqs": 17, "max_model_len": 96, "max_num_batched_tokens": 160}
+# In bfloat16 the model's logits and the sampler's float32 copy of them need different kernels.
+SIZES = {
+    "dtype": "bfloat16",
+    "max_num_seqs": 17,
+    "max_model_len": 96,
+    "max_num_batched_tokens": 160,
+}
 SAMPLED = {"temperature": 0.8, "logprobs": None}
 PARAMETERS = (
     {"logprobs": None},
@@ -38,7 +42,7 @@ def serve_varied_traffic(engine):
 
     def add(parameters):
         prompt = prompt_ids(rng.choice([1, 5, 16, 30]), rng.randrange(4))
-        engine.add(next(names), prompt, rng.randrange(8, 24), **parameters)
+        engine.add(next(names), prompt, rng.randrange(4, 12), **parameters)
 
     for parameters in PARAMETERS:
         for _ in range(2):
@@ -59,3 +63,26 @@ def compiles_in_service(model, speculative, env, **arguments):
         at_start = len(compiles)
         serve_varied_traffic(engine)
         return compiles[at_start:], compiles[:at_start], engine.take_steps()
+
+
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    def save(kind):
+        shape = ONE_MAMBA_HEAD if kind == "mamba2" else {}
+        return save_tiny_model(tmp_path_factory.mktemp(kind), kind, **shape)
+
+    return functools.cache(save)
+
+
+@functools.cache
+def plain_decoding_compiles(model):
+    """vLLM's own warm-up leaves some kernels out, such as that for each number of logprobs."""
+    late, _, _ = compiles_in_service(model, False, {"RIG_CLOCK": ""}, **GRAPHS)
+    return set(late)
+
+
+def compiled_for_speculation(model, speculative, env=None, **arguments):
+    late, _, steps = compiles_in_service(model, speculative, env or {}, **GRAPHS | arguments)
+    verified = [sum(map(len, step["drafts"])) + len(step["drafts"]) for step in steps]
+    assert any(rows % 16 == 0 and any(step["drafts"]) for rows, step in zip(verified, steps))
+    return [each for each in late if each not in plain_decoding_compiles(model)]

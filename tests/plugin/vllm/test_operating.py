@@ -13,7 +13,7 @@ from tests.rigs import parity, soak
 from tests.rigs.dashboards import check_queries
 from tests.rigs.responses import ask, ask_all
 from tests.rigs.tiny_language import STORY
-from tests.rigs.vllm import GRAPHS, MODEL_NAME, VLLM, speculate
+from tests.rigs.vllm import CHECKED, GRAPHS, MODEL_NAME, VLLM, speculate
 from tests.rigs.vllm_engine import LAGGED
 from tests.rigs.vllm_traffic import LETTERS, ROOMY, TIGHT, Watch, edited, expected, set_live_flags
 
@@ -33,7 +33,7 @@ def with_its_head(with_head, method, *arguments, env=None, **options):
 def joint(with_head, tmp_path_factory):
     """Its target is the model of `tiny_plain`."""
     file = tmp_path_factory.mktemp("live") / "flags"
-    env = {"ECHODRAFT_LIVE_FLAGS": str(file), "VLLM_SERVER_DEV_MODE": "1"}
+    env = CHECKED | {"ECHODRAFT_LIVE_FLAGS": str(file), "VLLM_SERVER_DEV_MODE": "1"}
     env["RIG_CLOCK"] = json.dumps(Prices(step=0.006, row=0.00002, head=0.002))
     file.write_text("#")
     with with_its_head(with_head, "eagle", *ROOMY, *GRAPHS, env=env, **LAGGED) as server:

@@ -92,6 +92,7 @@ def server(texts, tiny_model):
         *("--block-size", 16, "--num-gpu-blocks-override", 12),
         env={
             "ECHODRAFT_BACKEND": "triton",
+            "ECHODRAFT_SELF_CHECK": "1",
             "ECHODRAFT_TOKEN_COST": "0.1",
             "RIG_WARM_UP": "1",
             "VLLM_LOG_STATS_INTERVAL": "1",
@@ -106,6 +107,7 @@ def server(texts, tiny_model):
 def test_the_way_is_logged_once(server):
     [line] = [line for line in server.log.splitlines() if "echodraft: up to" in line]
     assert "triton backend" in line
+    assert server.log.count("echodraft: the self-check passed") == 1
     assert "never waits, the device shares it out" in line
     assert re.search(r"; 6\d MiB of device memory in all;", line)
 

@@ -182,7 +182,7 @@ def _builder_class():
 
 class RigBackend(AttentionBackend):
     forward_includes_kv_cache_update = True
-    supported_dtypes: ClassVar = [torch.float32]
+    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16]
 
     get_name = staticmethod(lambda: "CUSTOM")
     get_builder_cls = staticmethod(_builder_class)

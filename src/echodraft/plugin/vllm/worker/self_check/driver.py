@@ -36,32 +36,32 @@ _FIELDS: dict[Sampling, dict[str, Any]] = {
 
 
 class WorkerDriver:
-    """Making one is a collective, and its steps must run within `in_control`.
-
-    Attributes:
-        parameters: Those of each kind of request that joins from now on.
-    """
+    """Making one is a collective, and its steps must run within `in_control`."""
 
     def __init__(self, worker: EchodraftWorker) -> None:
         self._worker, self._runner = worker, worker.model_runner
         runner, serving = self._runner, self._runner.trimmer
         self._server = serving.server if isinstance(serving, LocalTrimmer) else None
-        self.trimmer, self._steering = ScriptedTrimmer(runner), Steering(runner.vocab_size)
-        self.parameters = {
-            kind: SamplingParams(max_tokens=runner.max_model_len, ignore_eos=True, **fields)
-            for kind, fields in _FIELDS.items()
-        }
+        self._trimmer, self._steering = ScriptedTrimmer(runner), Steering(runner.vocab_size)
+        self._parameters: dict[Sampling, SamplingParams] = {}
+        for sampling, fields in _FIELDS.items():
+            self.set_parameters(sampling, fields)
         reserved = 0
         if self._server is not None:
             reserved = self._server.widths[-1] - 1
         elif runner.adaptive_verification is not None:
             reserved = runner.decode_query_len - 1
-        self._scheduler = MadeUpScheduler(runner, reserved, self.parameters)
+        self._scheduler = MadeUpScheduler(runner, reserved, self._parameters)
         # A draft head's first pass reads the target's attention metadata, so both go eager at once.
         head_graphs = getattr(runner.speculator, "prefill_cudagraph_manager", None)
         self._graphs = [each for each in (runner.cudagraph_manager, head_graphs) if each]
         self._has_graphs = any(self.gather(self._graphs[0]._graphs_captured))
         self.limits = self._agree_on_limits()
+
+    def set_parameters(self, sampling: Sampling, fields: Mapping[str, Any]) -> None:
+        """For the requests of this kind that join from now on."""
+        longest = self._runner.max_model_len
+        self._parameters[sampling] = SamplingParams(max_tokens=longest, ignore_eos=True, **fields)
 
     def may_meet(self, kind: Kind) -> bool:
         if kind.form is Form.TREE or (kind.eager and not self._has_graphs):
@@ -79,7 +79,7 @@ class WorkerDriver:
         worker, runner = self._worker, self._runner
         targets = {request_id(each.request): each.targets for each in decodes}
         targets |= {request_id(each.request): [each.target] for each in prefills}
-        self.trimmer.load(kind, {request_id(each.request): each.tokens[1:] for each in decodes})
+        self._trimmer.load(kind, {request_id(each.request): each.tokens[1:] for each in decodes})
         scheduled = self._scheduler.schedule(decodes, prefills)
         scheduled.has_structured_output_requests = True  # for the steering
         with ExitStack() as stack:
@@ -115,7 +115,7 @@ class WorkerDriver:
             stack.enter_context(_random_state_kept(runner.device))
             stack.enter_context(runner.eplb.suppress())  # which balances experts by their load
             stack.enter_context(
-                _replaced(runner, trimmer=self.trimmer, structured_outputs_worker=self._steering)
+                _replaced(runner, trimmer=self._trimmer, structured_outputs_worker=self._steering)
             )
             if (verifier := runner.rejection_sampler) is not None:  # each step sets this
                 stack.enter_context(_replaced(verifier, enable_adaptive_verification=False))
@@ -151,7 +151,7 @@ class WorkerDriver:
         draft_rows = step_tokens = min(budget, runner.max_num_tokens - head_slots)
         if self._server is not None:
             draft_rows = min(draft_rows, self._server.max_rows or draft_rows)
-        if self.trimmer.device_lengths is not None:
+        if self._trimmer.device_lengths is not None:
             draft_rows = min(draft_rows, get_max_chunk_logits(runner.vocab_size))
         by_stage: list[Any] = self.gather(blocks.boundaries())
         return Limits(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class NarrowedTrimmer(LocalTrimmer):
-    """A planner chooses only among its server's shapes. These steps are not the planner's choice."""
+    """It also narrows the steps whose shape the planner does not choose."""
 
     def avoid_dropped_shapes(self) -> None:
         # A draft that a grammar has cut would make a step ragged.
@@ -45,7 +45,9 @@ def narrow(runner: EchodraftRunner, verdict: Verdict) -> None:
         # A step of one width would replay them too, if it is too large for that width's graphs.
         graphs.drop_ragged(runner.cudagraph_manager)
         server = replace(server, ragged_graphs={})
-    narrowed = startup.make_trimmer(runner, trimmer.mode, server, trimmer.lag, server.widths[-1] - 1)
+    narrowed = startup.make_trimmer(
+        runner, trimmer.mode, server, trimmer.lag, server.widths[-1] - 1
+    )
     extend(narrowed, NarrowedTrimmer, outermost=True).avoid_dropped_shapes()
     runner.trimmer = narrowed
     if server.widths[-1] > 1 and not server.drafts_beside_prefill:

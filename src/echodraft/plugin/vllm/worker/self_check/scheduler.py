@@ -21,11 +21,13 @@ def request_id(request: int) -> str:
 class _Running:
     prompt_length: int
     scheduled_to: int  # its length if all that was scheduled for it in its last step was accepted
+    had_draft: bool = False  # in its last step
     has_drafted: bool = False
 
 
 class MadeUpScheduler:
-    """
+    """It is as harsh as vLLM's: under async scheduling it overstates each context.
+
     Args:
         reserved: The draft tokens to schedule for each request, which the worker then trims. With 0
             a request is scheduled for just the draft that it verifies.
@@ -83,10 +85,12 @@ class MadeUpScheduler:
         computed = decode.position
         if self._runner.scheduler_config.async_scheduling:
             # The scheduler has not heard of the last step's rejections, nor of the rows trimmed.
-            computed = max(computed, min(running.scheduled_to, last - rows))
+            # Any draft could have had one, so no request is spared by a draft that was right.
+            assumed = max(running.scheduled_to, computed + running.had_draft)
+            computed = max(computed, min(assumed, last - rows))
         if running.has_drafted:  # until then its steps are those of a server with no speculation
             rows = max(rows, min(1 + self._reserved, last - computed))
-        running.scheduled_to = decode.position + rows
+        running.scheduled_to, running.had_draft = decode.position + rows, rows > 1
 
         scheduled.num_scheduled_tokens[name] = rows
         if rows > 1:  # the worker has the drafts, and the scheduler only their lengths

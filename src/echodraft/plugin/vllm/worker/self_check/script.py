@@ -28,13 +28,8 @@ if TYPE_CHECKING:
 class ScriptedTrimmer(Untrimmed):
     """It puts given drafts in the place of the drafter's, and has each verified at its length.
 
-    It has no planner, so the server's estimates learn nothing from these steps.
-
-    Attributes:
-        runs_drafter: Whether the drafter runs after each step, although its drafts are not used.
+    It has no planner and leaves the drafter out, so neither learns anything from these steps.
     """
-
-    runs_drafter = False
 
     def __init__(self, runner: EchodraftRunner) -> None:
         super().__init__(runner, "the drafts are scripted")
@@ -68,8 +63,7 @@ class ScriptedTrimmer(Untrimmed):
     @override
     def orders(self, batch: InputBatch, reserved: int) -> DraftOrders:
         """A draft head always runs, since its passes write to the KV cache."""
-        orders = super().orders(batch, reserved)
-        return orders if self.runs_drafter else orders._replace(token_cost=None)
+        return super().orders(batch, reserved)._replace(token_cost=None)
 
 
 class Steering:

@@ -42,9 +42,9 @@ def _check(worker: EchodraftWorker, obstacle: str | None) -> None:
     if obstacle is not None:
         _log(runner, logging.INFO, f"the self-check is skipped, because {obstacle}")
         return
-    driver = WorkerDriver(worker)
+    driver, shapes = WorkerDriver(worker), _shapes(runner)
     with driver.in_control():
-        verdict = check.run(driver, _shapes(runner))
+        verdict = check.run(driver, shapes)
     if verdict.faults:
         narrow(runner, verdict)
     _log(runner, logging.WARNING if verdict.faults else logging.INFO, verdict.summary())
