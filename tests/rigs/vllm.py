@@ -117,6 +117,11 @@ def read_steps(folder, rank=0, suffix=""):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def compiled_in(steps):
+    """What Triton would have compiled between the first of `steps` and the last."""
+    return [each for step in steps[1:] for each in step["compiled_before"]]
+
+
 def missing_gpu_defaults(folder, release):
     """What a server with echodraft would do on a GPU, and by its records in `folder` has not."""
     setup, steps = json.loads(Path(folder, "0.json").read_text()), read_steps(folder)

@@ -6,12 +6,21 @@ import json
 import random
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 from vllm.sampling_params import StructuredOutputsParams
+from vllm_cpu_rig import compiles
 from vllm_cpu_rig.clock import Prices
 
-from tests.rigs import vllm_compiles, vllm_engine
+from echodraft.plugin.vllm.worker.self_check import start
+from tests.rigs import vllm_engine
+from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import prompt_ids
+from tests.rigs.vllm import ONE_MAMBA_HEAD, compiled_in
+from tests.rigs.vllm_engine import GRAPHS, LAGGED
 
+SEVEN = LAGGED | {"num_speculative_tokens": 7}
 WARM_UP = {"RIG_WARM_UP": "1", "RIG_CLOCK": json.dumps(Prices(step=0.006, row=0.0002, head=0.002))}
 # In bfloat16 the model's logits and the sampler's float32 copy of them need different kernels.
 SIZES = {
@@ -55,34 +64,70 @@ def serve_varied_traffic(engine):
     engine.finish()
 
 
-def compiles_in_service(model, speculative, env, **arguments):
-    with (
-        vllm_compiles.recorded() as compiles,
-        vllm_engine.started(model, speculative, WARM_UP | env, **SIZES | arguments) as engine,
-    ):
-        at_start = len(compiles)
+def steps_in_service(model, speculative, env):
+    with vllm_engine.started(model, speculative, WARM_UP | env, **SIZES | GRAPHS) as engine:
         serve_varied_traffic(engine)
-        return compiles[at_start:], compiles[:at_start], engine.take_steps()
-
-
-@pytest.fixture(scope="module")
-def model_of(tmp_path_factory):
-    def save(kind):
-        shape = ONE_MAMBA_HEAD if kind == "mamba2" else {}
-        return save_tiny_model(tmp_path_factory.mktemp(kind), kind, **shape)
-
-    return functools.cache(save)
+        return engine.take_steps()
 
 
 @functools.cache
 def plain_decoding_compiles(model):
     """vLLM's own warm-up leaves some kernels out, such as that for each number of logprobs."""
-    late, _, _ = compiles_in_service(model, False, {"RIG_CLOCK": ""}, **GRAPHS)
-    return set(late)
+    return compiled_in(steps_in_service(model, False, {"RIG_CLOCK": ""}))
 
 
-def compiled_for_speculation(model, speculative, env=None, **arguments):
-    late, _, steps = compiles_in_service(model, speculative, env or {}, **GRAPHS | arguments)
-    verified = [sum(map(len, step["drafts"])) + len(step["drafts"]) for step in steps]
-    assert any(rows % 16 == 0 and any(step["drafts"]) for rows, step in zip(verified, steps))
-    return [each for each in late if each not in plain_decoding_compiles(model)]
+def compiled_for_speculation(model, speculative, env):
+    steps = steps_in_service(model, speculative, env)
+    assert sum(any(step["drafts"]) for step in steps) > len(steps) / 4
+    allowed = plain_decoding_compiles(model)
+    return [each for each in compiled_in(steps) if each not in allowed]
+
+
+def test_the_rig_tells_launches_apart_as_triton_does():
+    @triton.jit(do_not_specialize=["count"])
+    def kernel(pointer, size, count, block: tl.constexpr):
+        pass
+
+    values = torch.zeros(8)
+    alike = [(values, 3, 3, 4), (values[4:], 5, 16, 4), (values, 17, 1, 4)]
+    others = [(values[1:], 3, 3, 4), (values.int(), 3, 3, 4), (values, 3, 3, 8)]
+    others += [(values, size, 3, 4) for size in (1, 16, 2**31 + 1)]
+    with compiles.recorded() as compiled:
+        for arguments in *alike, *others:
+            kernel[(1,)](*arguments)
+    assert len(compiled) == 1 + len(others)
+
+
+@slow
+@pytest.mark.parametrize(
+    "env",
+    [
+        {},
+        {"RIG_ATTENTION": "uniform"},
+        {"RIG_ATTENTION": "unknown"},
+        {"ECHODRAFT_BACKEND": "triton"},
+    ],
+    ids=["device lengths", "one width", "fixed", "Triton drafter"],
+)
+def test_speculation_compiles_nothing(tiny_model, env):
+    assert compiled_for_speculation(tiny_model, SEVEN, env) == []
+
+
+@slow
+def test_nor_with_a_draft_head(with_head):
+    model, head = with_head("eagle")
+    speculative = head | LAGGED | {"num_speculative_tokens": 2}
+    speculative |= {"draft_sample_method": "probabilistic"}
+    assert compiled_for_speculation(model, speculative, {"ECHODRAFT_JOINT": "1"}) == []
+
+
+@slow
+def test_nor_with_recurrent_layers(tmp_path):
+    model = save_tiny_model(tmp_path, "mamba2", **ONE_MAMBA_HEAD)
+    assert compiled_for_speculation(model, LAGGED, {}) == []
+
+
+@slow
+def test_vllms_own_warm_up_would_not_do(monkeypatch, tiny_model):
+    monkeypatch.setattr(start, "warm_up", lambda *_: None)
+    assert compiled_for_speculation(tiny_model, SEVEN, {})

@@ -129,7 +129,7 @@ def test_with_no_right_shape_the_server_decodes_plainly(fault, kind, model_of, p
 @pytest.mark.parametrize(
     ("fault", "arguments", "widths"),
     [
-        ("width 4", {}, "2, 8"),
+        slowly("width 4", {}, "2, 8"),
         slowly("ragged", {}, "2, 4, 8"),
         slowly("ragged", SYNC, "2, 4, 8", name="ragged-sync"),
         slowly("variable-length graphs", {}, "2, 4, 8"),
@@ -403,6 +403,7 @@ def storage(folder):
     )
 
 
+@slow
 def test_it_leaves_nothing_behind(monkeypatch, tiny_model, tmp_path):
     calls = []
     for name in "bind_connector_metadata", "start_load_kv", "save_kv_layer", "handle_preemptions":

@@ -16,7 +16,7 @@ from echodraft.plugin.metrics import Counts
 from tests.rigs.commands import echodraft, write_lines
 from tests.rigs.server import engine_environment, model_path
 from tests.rigs.tiny_language import STORY
-from tests.rigs.vllm import COMMAND, GRAPHS, MODEL_NAME, RIG_ENV, VLLM, speculate
+from tests.rigs.vllm import COMMAND, GRAPHS, MODEL_NAME, RIG_ENV, VLLM, compiled_in, speculate
 from tests.rigs.vllm_traffic import (
     BROKEN_COPY,
     COPY,
@@ -270,3 +270,11 @@ def test_vllm_bench_serve(server, texts, tmp_path, tiny_model):
     )
     report = json.loads(result.read_text())
     assert (report["completed"], report["total_output_tokens"]) == (3, 36)
+
+
+def test_nothing_of_speculation_has_compiled_while_serving(server, texts):
+    """It comes last, to cover the traffic of all tests above. Plain decoding too compiles a kernel
+    for each number of logprobs."""
+    server.generate([texts.copy, texts.prose], 8, temperature=0.7)
+    kernels = {name.rpartition(".")[2] for name, _ in compiled_in(server.steps())}
+    assert kernels <= {"_topk_log_softmax_kernel"}

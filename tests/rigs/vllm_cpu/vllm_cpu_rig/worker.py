@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_cpu_rig import clock, experts, graphs, sleep
+from vllm_cpu_rig import clock, compiles, experts, graphs, sleep
 
 # vLLM collects garbage nine times in an engine's life, to measure device memory that is not here.
 # Each full collection takes half a second, which is most of a tiny model's start.
@@ -24,6 +24,14 @@ gc.collect = lambda generation=1: _collect(min(generation, 1))
 
 
 class RigWorker(gpu_worker.Worker):
+    """With RIG_WARM_UP it warms up as on a GPU.
+
+    Attributes:
+        compiles: With that variable, what Triton would have compiled since the last step began.
+    """
+
+    _recording = contextlib.ExitStack()
+
     def init_device(self):
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
@@ -31,6 +39,9 @@ class RigWorker(gpu_worker.Worker):
         )
         set_random_seed(self.model_config.seed)
         graphs.install()
+        self.compiles = []
+        if os.environ.get("RIG_WARM_UP"):
+            self.compiles = self._recording.enter_context(compiles.recorded())
         # Where the model is not traced, tracing vLLM's small helper functions would only cost time.
         torch._dynamo.config.disable = not self.compilation_config.mode
         if self.model_config.is_moe:
@@ -45,6 +56,10 @@ class RigWorker(gpu_worker.Worker):
                 self.model_runner = clock.install(self._make_model_runner, prices)
             else:
                 self.model_runner = self._make_model_runner()
+
+    def shutdown(self):
+        self._recording.close()
+        super().shutdown()
 
     def _maybe_get_memory_pool_context(self, tag):
         return self.allocator.use_memory_pool(tag) if self.allocator else contextlib.nullcontext()
@@ -92,7 +107,9 @@ class RigWorker(gpu_worker.Worker):
                 "graph": descriptor.cg_mode.name == "FULL",
                 "piecewise": descriptor.cg_mode.name == "PIECEWISE",
                 "pieces_replayed_before": graphs.PiecewiseGraphs.replays,
+                "compiled_before": [*self.compiles],
             }
+            self.compiles.clear()
             # The steps that echodraft runs at start-up, on made-up requests, are kept apart.
             is_made_up = batch.req_ids[0].startswith("_echodraft_")
             with open(path + ".start-up" * is_made_up, "a") as file:

@@ -160,7 +160,8 @@ def _trimmed(
     if runner.structured_outputs_worker is not None:
         hooking.extend(runner.structured_outputs_worker, grammar.NarrowMasks).to_compile = widths
 
-    in_use = runner.speculator.backend_name if runner.speculator is not None else None
+    speculator = runner.speculator
+    in_use = speculator.backend_name if isinstance(speculator, EchodraftSpeculator) else None
     lag = choose_lag(config, runner.device.type, in_use)
     if Feature.PIPELINE in facts.features:
         mode = "the last stage plans by earlier drafts, and the scheduler tells every stage"
@@ -175,7 +176,7 @@ def _trimmed(
 
 
 def make_trimmer(
-    runner: EchodraftRunner, mode: str, server: Server, lag: int, longest: int
+    runner: GPUModelRunner, mode: str, server: Server, lag: int, longest: int
 ) -> LocalTrimmer:
     config = runner.vllm_config
     trimmer = PipelineTrimmer if config.parallel_config.pipeline_parallel_size > 1 else LocalTrimmer

@@ -44,7 +44,7 @@ class EchodraftWorker(WorkerBase):
         """After the warm-up. Returns the widths that a step may have, if the plugin sets them."""
         from echodraft.plugin.vllm.worker.self_check.start import check_and_warm_up
 
-        check_and_warm_up(self)
+        check_and_warm_up(self, self.model_runner)
         widths = self.model_runner.start_serving()
         self._is_serving = True
         if self._owes_jit_monitor:

@@ -1,11 +1,9 @@
 """The self-check's `Driver` on vLLM: it runs each step through the worker, as the executor does."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,16 +11,15 @@ from vllm import SamplingParams
 from vllm.distributed import get_dp_group, get_pcp_group, get_pp_group, get_tp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
+from vllm.v1.worker.worker_base import WorkerBase
 
 from echodraft.plugin.ranks import Ranks
 from echodraft.plugin.self_check.driver import Answer, Decode, Form, Kind, Limits, Prefill, Sampling
+from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 from echodraft.plugin.vllm.worker.self_check.scheduler import MadeUpScheduler, request_id
 from echodraft.plugin.vllm.worker.self_check.script import ScriptedTrimmer, Steering
 from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
 from echodraft.policy.shape import Shape
-
-if TYPE_CHECKING:
-    from echodraft.plugin.vllm.worker.worker import EchodraftWorker
 
 _MOST_REQUESTS = 32
 
@@ -38,9 +35,8 @@ _FIELDS: dict[Sampling, dict[str, Any]] = {
 class WorkerDriver:
     """Making one is a collective, and its steps must run within `in_control`."""
 
-    def __init__(self, worker: EchodraftWorker) -> None:
-        self._worker, self._runner = worker, worker.model_runner
-        runner, serving = self._runner, self._runner.trimmer
+    def __init__(self, worker: WorkerBase, runner: EchodraftRunner) -> None:
+        self._worker, self._runner, serving = worker, runner, runner.trimmer
         self._server = serving.server if isinstance(serving, LocalTrimmer) else None
         self._trimmer, self._steering = ScriptedTrimmer(runner), Steering(runner.vocab_size)
         self._parameters: dict[Sampling, SamplingParams] = {}
@@ -162,7 +158,7 @@ class WorkerDriver:
             cache_tokens=cache_tokens,
             vocab_size=runner.vocab_size,
             boundaries=tuple(dict.fromkeys(each for stage in by_stage for each in stage)),
-            rounding=torch.finfo(runner.dtype).eps,
+            rounding=torch.finfo(cast(torch.dtype, runner.dtype)).eps,
         )
 
 

@@ -1,9 +1,7 @@
 """Keep a server to the shapes that have passed the self-check."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typing_extensions import override
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -11,11 +9,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from echodraft.plugin.self_check.verdict import Verdict
 from echodraft.plugin.vllm.hooking import extend
 from echodraft.plugin.vllm.worker import graphs, startup
+from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 from echodraft.plugin.vllm.worker.step import WorkerStep, cut, scheduled_drafts
 from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
-
-if TYPE_CHECKING:
-    from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 
 
 class NarrowedTrimmer(LocalTrimmer):

@@ -1,10 +1,7 @@
 """What stands in for parts of the runner, so that a step goes as the check has written it."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,12 +14,10 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from echodraft.plugin.self_check.driver import PLAIN, Form, Kind, steer
 from echodraft.plugin.vllm.hooking import extend
 from echodraft.plugin.vllm.worker.device_lengths import DeviceLengths
+from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 from echodraft.plugin.vllm.worker.speculator import DraftOrders
 from echodraft.plugin.vllm.worker.step import WorkerStep, cut
 from echodraft.plugin.vllm.worker.trimmer import Untrimmed
-
-if TYPE_CHECKING:
-    from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 
 
 class ScriptedTrimmer(Untrimmed):

@@ -1,48 +1,41 @@
 """Check a worker's steps, obey the verdict, and warm the kernels of the shapes that are left."""
 
-from __future__ import annotations
-
 import logging
-from typing import TYPE_CHECKING
 
 from vllm import envs
+from vllm.v1.worker.worker_base import WorkerBase
 
 from echodraft.plugin.self_check import check
 from echodraft.plugin.self_check.verdict import Shapes
 from echodraft.plugin.vllm.config.method import LOSSLESS_METHODS
 from echodraft.plugin.vllm.wire import settings_of, spec_of
+from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 from echodraft.plugin.vllm.worker.self_check.driver import WorkerDriver
 from echodraft.plugin.vllm.worker.self_check.narrowed import narrow
 from echodraft.plugin.vllm.worker.self_check.warm_up import warm_up
 from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
 from echodraft.policy.shape import Shape
 
-if TYPE_CHECKING:
-    from echodraft.plugin.vllm.worker.runner import EchodraftRunner
-    from echodraft.plugin.vllm.worker.worker import EchodraftWorker
-
 logger = logging.getLogger("vllm.echodraft")
 
 
-def check_and_warm_up(worker: EchodraftWorker) -> None:
+def check_and_warm_up(worker: WorkerBase, runner: EchodraftRunner) -> None:
     """All ranks call it, once the KV cache has its final size and before any request."""
-    runner, config = worker.model_runner, worker.vllm_config
-    obstacle = _obstacle(runner)
+    config, obstacle = runner.vllm_config, _obstacle(runner)
     if settings_of(config).flags.self_check:
-        _check(worker, obstacle)
+        _check(worker, runner, obstacle)
     if config.kernel_config.enable_jit_warmup and obstacle is None:
-        warm_up(WorkerDriver(worker), _shapes(runner))
+        warm_up(WorkerDriver(worker, runner), _shapes(runner))
 
 
-def _check(worker: EchodraftWorker, obstacle: str | None) -> None:
-    runner = worker.model_runner
+def _check(worker: WorkerBase, runner: EchodraftRunner, obstacle: str | None) -> None:
     method = spec_of(runner.vllm_config).rejection_sample_method
     if method not in LOSSLESS_METHODS:
         obstacle = f"the rejection_sample_method {method} is not meant to be lossless"
     if obstacle is not None:
         _log(runner, logging.INFO, f"the self-check is skipped, because {obstacle}")
         return
-    driver, shapes = WorkerDriver(worker), _shapes(runner)
+    driver, shapes = WorkerDriver(worker, runner), _shapes(runner)
     with driver.in_control():
         verdict = check.run(driver, shapes)
     if verdict.faults:
