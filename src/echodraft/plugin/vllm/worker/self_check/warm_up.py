@@ -40,12 +40,15 @@ class _Step(NamedTuple):
 
 
 def warm_up(driver: WorkerDriver, shapes: Shapes) -> None:
-    kinds = [*filter(driver.may_meet, shapes.kinds())]
-    steps = [step for kind in kinds for step in _steps(kind, driver.limits)]
-    # Of the steps that are alike the smallest stays. The sampler does not see a step's kind.
+    # Beside a prefill, attention runs outside any graph anyway.
+    kinds = [kind for kind in shapes.kinds() if not (kind.eager and kind.beside_prefill)]
+    steps = [
+        step for kind in filter(driver.may_meet, kinds) for step in _steps(kind, driver.limits)
+    ]
+    # Of the steps that are alike the smallest stays. To the sampler only the rows matter.
     steps.sort(key=lambda step: sum(step.widths) + step.prompt, reverse=True)
     for_model = {(step.kind, step.integers): step for step in steps}
-    for_sampler = {step.integers: step for step in steps if not step.kind.eager}
+    for_sampler = {sum(step.widths) % _MULTIPLE == 0: step for step in steps if not step.prompt}
     with driver.in_control():
         _run(driver, _GREEDY, for_model.values())
         for fields in _SAMPLED:
