@@ -92,7 +92,8 @@ FAULTS = {
 class FaultyWorker(RigWorker):
     def load_model(self, **options):
         super().load_model(**options)
-        if int(os.environ.get("RIG_FAULTY_RANK", self.rank)) == self.rank:
+        rank = torch.distributed.get_rank()
+        if int(os.environ.get("RIG_FAULTY_RANK", rank)) == rank:
             _plant(self.model_runner, FAULTS[os.environ["RIG_FAULT"]])
 
 
