@@ -52,7 +52,7 @@ NAMES: dict[str, tuple[str, ...]] = {
         "reallocate_drafts",
     ),
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils": ("rejection_sample",),
-    "vllm.v1.worker.gpu.warmup": ("_reserved_block_count",),
+    "vllm.v1.worker.gpu.warmup": ("_warmup_block_counter",),
     "vllm.v1.worker.gpu_worker.Worker": (
         "_maybe_activate_jit_monitor",
         "_maybe_get_memory_pool_context",
