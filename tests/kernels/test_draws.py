@@ -15,7 +15,7 @@ import triton.language as tl
 from benchmarks.gpu_check.draws_check import SETTINGS, by_sorting, make_step
 from echodraft.kernels.draws import _gumbel
 from echodraft.verify import device_draws
-from echodraft.verify.device_draws import draw_rows
+from echodraft.verify.device_draws import NO_TOP_K, Parameters, draw_rows
 
 slow = pytest.mark.slow
 
@@ -52,6 +52,21 @@ def test_masked_tokens_and_the_padding_between_rows_are_never_drawn(small_blocks
     tokens = draw_rows(logits[:, :195], *rest).tolist()
     assert tokens == by_sorting(logits[:, :195], *rest)
     assert 2 < len(set(tokens)) <= 5
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(2, 1.0), (NO_TOP_K, 0.4)])
+@pytest.mark.parametrize(("keeps_ties", "kept"), [(True, {1, 2, 4, 5}), (False, {1, 2})])
+def test_tokens_that_tie_with_the_last_one(small_blocks, top_k, top_p, keeps_ties, kept):
+    logits, rows = torch.tensor([[0.0, 0.5, 1, 0.25, 0.5, 0.5]]), torch.arange(24)
+    parameters = Parameters(*(torch.tensor([each]) for each in (1.0, top_k, top_p, 0.0, 7)))
+    tokens = draw_rows(logits.repeat(24, 1), parameters, rows * 0, rows, keeps_ties)
+    assert {*tokens.tolist()} == kept
+
+
+def test_the_lowest_bias_that_sglang_allows_is_no_mask(small_blocks):
+    logits, *rest = make_step(len(SETTINGS), 8, 1)
+    logits[:], logits[:, 5] = -torch.inf, -1e30
+    assert {*draw_rows(logits, *rest).tolist()} == {5}
 
 
 @pytest.mark.parametrize("value", [-torch.inf, torch.inf, torch.nan])

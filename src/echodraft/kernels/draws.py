@@ -46,7 +46,7 @@ def _gumbel(hashed):
 def _logits(logits, vocab_size, tokens):
     """A NaN counts as a masked token."""
     values = tl.load(logits + tokens, mask=tokens < vocab_size, other=-_INFINITY).to(tl.float32)
-    return tl.where(values > -_LARGE, tl.minimum(values, _LARGE), -_INFINITY)
+    return tl.where(values >= -_LARGE, tl.minimum(values, _LARGE), -_INFINITY)
 
 
 @triton.jit
@@ -134,7 +134,7 @@ def _token_of_score(row, vocab_size, score, skipped, block: tl.constexpr):
 
 
 @triton.jit
-def _draw_by_rank(row, vocab_size, key, top_k, top_p, min_p, block: tl.constexpr):
+def _draw_by_rank(row, vocab_size, key, top_k, top_p, min_p, keeps_ties, block: tl.constexpr):
     """Scores fall with the rank, so only a rank with more noise than all before it can win.
 
     There are about log(n) such records among n ranks. One pass over the row tells whether a record
@@ -145,7 +145,7 @@ def _draw_by_rank(row, vocab_size, key, top_k, top_p, min_p, block: tl.constexpr
     best, end, total = _gumbel(_hash(key, rank)), tl.zeros([], tl.int32), 0.0
     if top_k > 1:
         end, total, _, _ = _split(row, vocab_size, -_INFINITY, block)
-        end = tl.minimum(end, top_k)
+        end = tl.where(keeps_ties, end, tl.minimum(end, top_k))
     rank = _next_record(key, rank, end, block)
     while rank < end:
         noise = _gumbel(_hash(key, rank))
@@ -155,12 +155,12 @@ def _draw_by_rank(row, vocab_size, key, top_k, top_p, min_p, block: tl.constexpr
             if count > rank:
                 found = _score_of_rank(row, vocab_size, rank, low, score, block)
                 ahead, before, _, _ = _split(row, vocab_size, found, block)
-                before += (rank - ahead) * tl.exp(found)
-                if (before <= top_p * total) & (tl.exp(found) >= min_p):
+                before += tl.where(keeps_ties, 0, rank - ahead) * tl.exp(found)
+                if (ahead < top_k) & (before <= top_p * total) & (tl.exp(found) >= min_p):
                     score, skipped, best = found, rank - ahead, found + noise
                 else:
                     end = rank
-            elif (mass > top_p * total) | (tl.exp(best - noise) < min_p):
+            elif (count >= top_k) | (mass > top_p * total) | (tl.exp(best - noise) < min_p):
                 end = rank  # which lies below the threshold, where nothing is kept
         rank = _next_record(key, rank, end, block)
     return _token_of_score(row, vocab_size, score, skipped, block)
@@ -168,7 +168,7 @@ def _draw_by_rank(row, vocab_size, key, top_k, top_p, min_p, block: tl.constexpr
 
 _ARGUMENTS = [
     *("tokens", "logits", "stride", "vocab_size", "requests", "positions"),
-    *("temperatures", "top_ks", "top_ps", "min_ps", "seeds", "no_top_k"),
+    *("temperatures", "top_ks", "top_ps", "min_ps", "seeds", "no_top_k", "keeps_ties"),
 ]
 
 
@@ -186,6 +186,7 @@ def draw_kernel(
     min_ps,
     seeds,
     no_top_k,
+    keeps_ties,
     block: tl.constexpr,
 ):
     """Grid [rows]. `logits` is [rows, vocab_size], and `tokens`, `requests` and `positions` are
@@ -203,5 +204,5 @@ def draw_kernel(
     if (top_k == no_top_k) & (top_p == 1) & (min_p == 0):
         token = _draw_by_token(row, vocab_size, key, block)
     else:
-        token = _draw_by_rank(row, vocab_size, key, top_k, top_p, min_p, block)
+        token = _draw_by_rank(row, vocab_size, key, top_k, top_p, min_p, keeps_ties != 0, block)
     tl.store(tokens + index, token)

@@ -21,7 +21,11 @@ class Parameters(NamedTuple):
 
 
 def draw_rows(
-    logits: torch.Tensor, parameters: Parameters, requests: torch.Tensor, positions: torch.Tensor
+    logits: torch.Tensor,
+    parameters: Parameters,
+    requests: torch.Tensor,
+    positions: torch.Tensor,
+    keeps_ties: bool = False,
 ) -> torch.Tensor:
     """The tokens, [rows] of int32, which are all that is allocated. Nothing waits for the device.
 
@@ -29,12 +33,15 @@ def draw_rows(
         logits: [rows, vocabulary], each row contiguous. A row with no token left gives token 0.
         requests: [rows]: each row's index into `parameters`.
         positions: [rows]. With the seed, a position sets the noise.
+        keeps_ties: Whether top-k and top-p keep every token that ties with the last one, as
+            FlashInfer does. If not, they cut among those by id, as a sort does.
     """
     (rows, vocab_size), stride = logits.shape, logits.stride(0)
     assert logits.stride(1) == 1, "the kernel reads a row's logits in order"
     tokens = logits.new_empty(rows, dtype=torch.int32)
     places = requests.long().contiguous(), positions.long().contiguous()
+    rule = *parameters, NO_TOP_K, int(keeps_ties)
     draw_kernel[(rows,)](
-        tokens, logits, stride, vocab_size, *places, *parameters, NO_TOP_K, _BLOCK, num_warps=_WARPS
+        tokens, logits, stride, vocab_size, *places, *rule, _BLOCK, num_warps=_WARPS
     )
     return tokens

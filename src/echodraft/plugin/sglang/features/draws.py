@@ -146,10 +146,11 @@ def _draw_by_kernel(
 
     # If any request of a batch has a seed, SGLang has given the others a random one.
     seeds = info.sampling_seeds
+    keeps_ties = seeds is None and get_exec().kernel.sampling_backend == "flashinfer"
     if seeds is None:
         seeds = torch.empty_like(info.top_ks, dtype=torch.int64).random_()
     parameters = Parameters(info.temperatures, info.top_ks, info.top_ps, info.min_ps, seeds)
-    return draw_rows(logits, parameters, requests, positions)
+    return draw_rows(logits, parameters, requests, positions, keeps_ties)
 
 
 def _draw_by_groups(
