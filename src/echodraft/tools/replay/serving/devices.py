@@ -1,8 +1,8 @@
 """What a device can do in a second, and how long each drafter takes on it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 Family = Literal["ampere", "hopper", "blackwell", "rocm", "ascend"]  # Ada counts as Ampere
 
@@ -25,6 +25,26 @@ class DrafterTime:
         return self.fixed + self.per_request * size + self.per_wave * -(-size // self.wave)
 
 
+class Products(NamedTuple):
+    """The measured seconds of one 16-bit model's matrix products, at ascending rows."""
+
+    params: float
+    rows: tuple[int, ...]
+    seconds: tuple[float, ...]
+    source: str
+
+
+# Llama 3 8B's layers and head in bfloat16, summed from the H100 SXM tables of
+# https://github.com/ai-dynamo/aiconfigurator (Apache-2.0), which are under
+# aic-core/src/aiconfigurator_core/systems/data/h100_sxm/gemm/.
+_H100_PRODUCTS = Products(
+    params=7.505e9,
+    rows=(1, 128, 256, 512, 1024),
+    seconds=(5.4e-3, 6.2e-3, 6.9e-3, 10.0e-3, 19.2e-3),
+    source="ai-dynamo/aiconfigurator",
+)
+
+
 @dataclass(frozen=True)
 class Device:
     """One card, with the rates that a step reaches on it.
@@ -34,6 +54,7 @@ class Device:
         link: Bytes a second to the other cards, one way.
         layer_seconds: What a layer's small operations take, whatever the rows.
         measured_drafters: Their seconds by batch size and context, where the GPU check has them.
+        products: Where someone has measured them, they price the dense weights.
     """
 
     name: str
@@ -47,6 +68,7 @@ class Device:
     basis: str
     layer_seconds: float = _LAYER_SECONDS
     measured_drafters: Mapping[str, Mapping[tuple[int, int], float]] = field(default_factory=dict)
+    products: Products | None = None
 
 
 def _card(
@@ -61,6 +83,11 @@ def _card(
     return Device(name, family, gib * 2**30, *rates, units, has_fp8, basis)
 
 
+def _with_products(device: Device, products: Products) -> Device:
+    basis = f"{device.basis}, and matrix products as {products.source} measured them"
+    return replace(device, products=products, basis=basis)
+
+
 # Peaks with no sparsity: half of what NVIDIA's datasheets print with an asterisk.
 CARDS = {
     # NVIDIA's datasheet for each.
@@ -70,8 +97,8 @@ CARDS = {
     "l4": _card("L4", "ampere", 22.5, 300, 121, 32, 58),
     "l40s": _card("L40S", "ampere", 45, 864, 362, 32, 142),
     "h100-pcie": _card("H100 PCIe", "hopper", 80, 2000, 756, 64, 114),
-    "h100": _card("H100 SXM", "hopper", 80, 3350, 989, 450, 132),
-    "h800": _card("H800 SXM", "hopper", 80, 3350, 989, 200, 132),
+    "h100": _with_products(_card("H100 SXM", "hopper", 80, 3350, 989, 450, 132), _H100_PRODUCTS),
+    "h800": _with_products(_card("H800 SXM", "hopper", 80, 3350, 989, 200, 132), _H100_PRODUCTS),
     "h200": _card("H200 SXM", "hopper", 140, 4800, 989, 450, 132),
     "b200": _card("B200", "blackwell", 179, 8000, 2250, 900, 148),
     # NVIDIA's Ada whitepaper, with float32 accumulation.

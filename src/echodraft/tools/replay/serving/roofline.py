@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from echodraft.policy.shape import Graph, Step
 from echodraft.tools.replay.serving.architecture import Architecture
 from echodraft.tools.replay.serving.devices import Device
@@ -62,16 +64,28 @@ class Roofline:
         # Rows are taken to choose their experts independently and evenly.
         reached = 1 - (1 - model.expert_share) ** rows
         seconds = model.layers * self.device.layer_seconds
-        for (params, size), read, used in (
-            (model.dense, 1, 1),
-            (model.experts, reached, model.expert_share),
+        for (params, size), read, used, combine in (
+            (model.dense, 1, 1, self._dense_products),
+            (model.experts, reached, model.expert_share, _bound),
         ):
             computing = 2 * params * used * rows / self._weight_flops
-            seconds += _bound(size * read / self._bandwidth, computing)
+            seconds += combine(size * read / self._bandwidth, computing)
         if cards > 1:
             sent = 2 * (cards - 1) / cards * rows * model.hidden_size * 2
             seconds += 2 * model.layers * (_ALL_REDUCE_SECONDS + sent / self.device.link)
         return seconds
+
+    def _dense_products(self, reading: float, computing: float) -> float:
+        """Any model takes as many times its reading as the measured model did, at the rows where
+        that model had the same ratio of computing to reading."""
+        device, products = self.device, self.device.products
+        if products is None:
+            return _bound(reading, computing)
+        rows = computing / reading * device.flops / device.bandwidth
+        seconds = np.interp(rows, products.rows, products.seconds) * max(
+            rows / products.rows[-1], 1
+        )
+        return float(reading * seconds / (2 * products.params / device.bandwidth))
 
 
 def _cached(contexts: Sequence[int], window: int | None) -> int:
