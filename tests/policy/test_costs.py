@@ -96,7 +96,7 @@ def test_a_gain_that_the_drafter_eats_is_given_up(kind):
     device = Device(FREE)
     device.run(300, FREE, 0.08, **{kind: 0.15})
     assert device.run(1000, FREE, 0.08, **{kind: 0.15}) > 0.985
-    assert device.planner._bucket(8).costs.drafting == pytest.approx(0.15, abs=0.05)
+    assert device.planner._prices(8).rates(8).drafting == pytest.approx(0.15, abs=0.05)
 
 
 def test_a_small_gain_is_kept_if_the_drafter_costs_less():

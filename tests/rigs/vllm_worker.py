@@ -129,6 +129,7 @@ class Worker(EchodraftRunner, _NoModel):
     launch_seconds = 1.0  # what a step takes longer for having no graph, where others have one
     preparing_seconds = 5.0  # of a dummy step, which may load adapters
     max_num_reqs, adaptive_verification, structured_outputs_worker = SLOTS, None, None
+    max_model_len = MAX_MODEL_LEN
     model = SimpleNamespace(compute_logits=lambda hidden_states: None)
     eplb = SimpleNamespace(suppress=contextlib.nullcontext)
 
@@ -207,7 +208,7 @@ class Worker(EchodraftRunner, _NoModel):
 
         self.speculator.drafter.propose = timed
 
-    def _dummy_run(self, rows, skip_eplb, randomize_inputs):
+    def _dummy_run(self, rows, context_len, skip_eplb, randomize_inputs):
         self.seconds += self.preparing_seconds
         self.input_buffers.is_padding.fill_(True)
         self.step_timing.forward_start()
@@ -255,6 +256,7 @@ class Worker(EchodraftRunner, _NoModel):
             num_scheduled_tokens=widths,
             num_draft_tokens_per_req=widths - 1,
             seq_lens_cpu_upper_bound=lengths[slots],
+            num_computed_tokens_np=lengths[slots].numpy(),
             has_prefill=False,
         )
         self.prepare_inputs(scheduled, self.batch, self.graphs[-1])

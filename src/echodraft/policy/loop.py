@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from echodraft.policy.contexts import NO_LOAD, Load
 from echodraft.policy.costs import Timing
 from echodraft.policy.forecast import FINISHED, Indices, Probabilities
 from echodraft.policy.gauges import Gauges
@@ -39,6 +40,7 @@ class _Launch(NamedTuple):
     number: int
     indices: Indices
     step: Step | None
+    load: Load
     wait: Callable[[], Outcome]
     drafted: bool
 
@@ -79,6 +81,10 @@ class PlanLoop:
         for launch in self._in_flight:
             launch.indices[launch.indices == index] = FINISHED
 
+    def welcome(self) -> None:
+        """A request has begun to decode. Call it before the `orders` for its first draft."""
+        self.planner.welcome()
+
     def orders(self, indices: Indices) -> Orders:
         """Call it before each drafting."""
         self._last_launches[indices] = self._launches
@@ -93,30 +99,37 @@ class PlanLoop:
         max_draft: int | None = None,
         uniform: bool = False,
         probabilities: Probabilities | None = None,
+        contexts: Indices | None = None,
     ) -> Plan:
         """As `Planner.plan`. `probabilities` are the drafts', if the host has made them."""
         awaits_drafts = self._in_flight and self._in_flight[-1].drafted
         self._take_in(self._lag if awaits_drafts else self._max_in_flight)
         if probabilities is not None and not self._blind:
             self.planner.record(indices, probabilities)
-        plan = self.planner.plan(indices, prefill_rows, max_draft, uniform)
+        plan = self.planner.plan(indices, prefill_rows, max_draft, uniform, contexts)
         if probabilities is not None and self._blind:
             self.planner.record(indices, probabilities)
         return plan
 
     def launched(
-        self, indices: Indices, step: Step | None, wait: Callable[[], Outcome], drafted: bool
+        self,
+        indices: Indices,
+        step: Step | None,
+        wait: Callable[[], Outcome],
+        drafted: bool,
+        load: Load = NO_LOAD,
     ) -> None:
         """Call it once for every forward pass.
 
         Args:
-            step: The step that ran, if its time says what such a step costs.
+            step: The step that ran, if its time says what such a step costs. With `load`, as in
+                a `Timing`.
             wait: Returns the outcome, once the device has finished.
             drafted: Whether the outcome will have probabilities, for `indices`.
         """
         self._last_launches[indices] = self._launches
         self._take_in(self._max_in_flight)
-        self._in_flight.append(_Launch(self._launches, indices.copy(), step, wait, drafted))
+        self._in_flight.append(_Launch(self._launches, indices.copy(), step, load, wait, drafted))
         self._launches += 1
         for timing in self._timings.share() if self._timings else ():
             self.planner.observe(timing)
@@ -132,7 +145,7 @@ class PlanLoop:
     def _take_in(self, in_flight: int) -> None:
         """Wait for all launches but the last `in_flight`, and tell the planner of them."""
         while len(self._in_flight) > in_flight:
-            number, indices, step, wait, _ = self._in_flight.popleft()
+            number, indices, step, load, wait, _ = self._in_flight.popleft()
             probabilities, seconds, drafting_seconds, head_seconds = wait()
             if probabilities is not None:
                 if self._blind:  # a request that the scheduler has left out still holds that draft
@@ -141,7 +154,7 @@ class PlanLoop:
             if step is None or seconds is None:
                 continue
             observe = self._timings.add if self._timings else self.planner.observe
-            observe(Timing(step, seconds, drafting_seconds))
-            if head_seconds is not None:
+            observe(Timing(step, seconds, drafting_seconds, load))
+            if head_seconds is not None and not load.prefill_rows:
                 self.planner.observe_head(step.batch_size, head_seconds)
                 self._head_share = head_seconds / seconds

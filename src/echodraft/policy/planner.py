@@ -3,33 +3,33 @@
 Time is in plain steps, and tokens are those of one request.
 """
 
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from echodraft.policy.candidates import Candidate, candidates, keeping_full_graphs
-from echodraft.policy.costs import StepCosts, Timing, batch_bucket, compile_filter, describe_step
-from echodraft.policy.forecast import Floats, Forecast, Indices, LatestDrafts, Probabilities
+from echodraft.policy.back_off import BackOff
+from echodraft.policy.choices import Catalogue, Choices
+from echodraft.policy.contexts import padding_context
+from echodraft.policy.costs import Timing, batch_bucket, compile_filter
+from echodraft.policy.forecast import Floats, Forecast, Indices, LatestDrafts, Probabilities, Shares
 from echodraft.policy.head import SureCopies
 from echodraft.policy.noise import Noise
-from echodraft.policy.probes import Probes, optimistic_choice
+from echodraft.policy.prices import Prices
+from echodraft.policy.probes import optimistic_choice
 from echodraft.policy.profile import Profile
+from echodraft.policy.ranking import CONTEXT, mean_and_most, weigh
 from echodraft.policy.shape import Server, Shape, Step
 
 # The planner cuts the drafts, and some rows are verified anyway. So the drafter is given a share
 # of the token cost, and leaves out only tokens with next to no probability.
 _DRAFTER_COST_SHARE = 1 / 8
-_MIN_TOKEN_COST = 0.001  # if it is measured: no row is verified for nothing
 _SPEEDUP_STEPS = 128
 _PLAIN_STEPS = 8.0  # that the speed-up starts from
 _HEAD_TIME_STEPS = 16
-
-# Drafting spends a credit that its gains pay into, and is skipped while that is used up.
-_IDLE_DRAFTING_BUDGET = 0.003  # of the running time, to notice when it would pay again
-_MAX_DRAFTING_CREDIT = 2.0
-_MAX_SKIPPED = 64
+# The device ranks tokens by their probabilities alone. So the host sets the lengths if a row of the
+# longest request costs so many tokens more than one of an average request.
+_UNEVEN_ROWS = 0.25
 
 
 class Plan(NamedTuple):
@@ -44,32 +44,15 @@ class Plan(NamedTuple):
 class _Bucket:
     """What is known of recent batches of similar size."""
 
-    costs: StepCosts
-    observed_at: int
-    steps: int = 0
-    probes: Probes = field(default_factory=Probes)
-    drafting_credit: float = _MAX_DRAFTING_CREDIT
+    prices: Prices | None  # if there is a profile
     # Fading sums of what steps were expected to give and to take.
     tokens: float = _PLAIN_STEPS
     time: float = _PLAIN_STEPS
     head_seconds: float = 0.0
 
-
-class _Choices:
-    """The candidates for one batch size, as arrays. `features` are [candidates, features]."""
-
-    def __init__(self, found: list[Candidate], features: Floats, head_steps: int) -> None:
-        self.found = found
-        self.plain, self.features = features[0], features - features[0]
-        totals = np.array([each.draft_tokens for each in found])
-        self.uniform_lengths = np.array([each.step.width - 1 for each in found if each.step.width])
-        self.ragged_totals = totals[len(self.uniform_lengths) :]
-        self.lengths = (totals - totals[0]) / found[0].step.batch_size  # beyond the narrowest's
-        self.least_costs = _MIN_TOKEN_COST * self.lengths
-        self.ascending = totals.argsort(kind="stable")
-        self.widest = int(totals.argmax())
-        # The step without our drafter: the narrowest, or a draft head's own.
-        self.baseline = max(int((self.uniform_lengths <= head_steps).sum()) - 1, 0)
+    def expect(self, tokens: float, time: float) -> None:
+        self.tokens += tokens - self.tokens / _SPEEDUP_STEPS
+        self.time += time - self.time / _SPEEDUP_STEPS
 
 
 class Planner:
@@ -100,62 +83,55 @@ class Planner:
         self.server, self.max_requests = server, max_requests
         self._head_steps = head_steps
         self._sure_copies = SureCopies(max_requests, head_steps)
-        self._profile = self._measured = costs if isinstance(costs, Profile) else None
-        self._fixed_cost = 0.0 if isinstance(costs, Profile) else costs
+        self._profile = costs if isinstance(costs, Profile) else None
+        self._fixed_cost = None if isinstance(costs, Profile) else costs
         self._on_device = lagged and server.shape is Shape.DEVICE
         self.max_draft = self._max_draft = server.widths[-1] - 1
-        self._drafts = (
-            Forecast(max_requests, self._max_draft, self._on_device)
-            if lagged
-            else LatestDrafts(max_requests, self._max_draft)
-        )
-        self._noise = Noise()
+        self._drafts = (Forecast if lagged else LatestDrafts)(max_requests, self._max_draft)
+        self._noises = Noise(), Noise()  # of steps without a prefill and with one
         self._buckets: dict[int, _Bucket] = {}
-        self._choices = lru_cache(maxsize=2048)(self._make_choices)
-        self._features = lru_cache(maxsize=8192)(self._describe)
+        self._measured = Catalogue(server, self._profile, head_steps)
+        self._fixed = Catalogue(server, None, head_steps)
+        self._back_off = BackOff(tries=3 if lagged else 2)
+        weigh(np.zeros(1), 0.0, 0.0, 1.0, np.empty((4, 1)))  # compile now, so no request waits
+        mean_and_most(np.zeros(1))
         if self._profile is not None:
-            compile_filter()
+            compile_filter(server.uniform_step(1, 1))
             optimistic_choice(np.zeros(1), np.zeros(1), np.zeros(1), 0)
         self._steps = 0
-        self._skipped = 0  # steps in a row that did not draft
+        self._decode_share = 1.0  # of recent steps, those with no prefill
         self._has_new_drafts = False  # since the last plan
 
     def set_limits(self, max_draft: int | None, token_cost: float | None) -> None:
         """Take new flags between steps. `None` is "auto", which for the cost needs a profile."""
         self.max_draft = self._max_draft if max_draft is None else min(max_draft, self._max_draft)
-        if token_cost is None and self._measured is None:
+        if token_cost is None and self._profile is None:
             raise ValueError("the token cost cannot be measured without a profile")
-        profile = self._measured if token_cost is None else None
-        if profile is not self._profile:
-            self._choices.cache_clear()
-        if profile is not self._profile or (token_cost or 0.0) != self._fixed_cost:
+        if token_cost != self._fixed_cost:
             for bucket in self._buckets.values():  # its speed-up was that at another cost
                 bucket.tokens = bucket.time = _PLAIN_STEPS
-        self._profile, self._fixed_cost = profile, token_cost or 0.0
+        self._fixed_cost = token_cost
 
     def token_cost(self, batch_size: int) -> float:
         """What a verified token adds to a plain step, on average up to the widest."""
-        choices = self._all_choices(batch_size)
-        if self._profile is None or not choices.widest:
-            return self._fixed_cost
-        cost = self._bucket(batch_size).costs.of(choices.features[choices.widest, None]).item()
-        return max(cost / choices.lengths.item(choices.widest), _MIN_TOKEN_COST)
+        prices = self._prices(batch_size)
+        return prices.rates(batch_size).token if prices else self._fixed_cost or 0.0
 
     def speedup(self, batch_size: int) -> float | None:
         """What recent steps of about this size were expected to gain over plain decoding."""
-        if self._head_steps and self._profile is None:
+        bucket, prices = self._bucket(batch_size), self._prices(batch_size)
+        if self._head_steps and prices is None:
             return None  # a fixed token cost says nothing of the head's
-        bucket = self._bucket(batch_size)
         speedup = bucket.tokens / bucket.time
-        if bucket.head_seconds:
+        if bucket.head_seconds and prices:
             # The head's passes are part of every step that is timed, but not of plain decoding.
-            step = bucket.costs.seconds(self._all_choices(batch_size).plain)
-            speedup *= max(1 - bucket.head_seconds / step, 0)
+            speedup *= max(1 - bucket.head_seconds / prices.rates(batch_size).plain_seconds, 0)
         return speedup
 
     def head_steps(self, indices: Indices) -> int:
         """The tokens that the head should draft for this batch. Call it after `begin_drafting`."""
-        steps = self._head_steps if self._skipped else self._sure_copies.head_steps(indices)
+        skips = self._back_off.skipped
+        steps = self._head_steps if skips else self._sure_copies.head_steps(indices)
         return min(steps, self.max_draft)
 
     def observe_head(self, batch_size: int, seconds: float) -> None:
@@ -169,6 +145,10 @@ class Planner:
         self._drafts.forget(index)
         self._sure_copies.forget(index)
 
+    def welcome(self) -> None:
+        """A request has begun to decode, which ends a back-off."""
+        self._back_off.welcome()
+
     def record(self, indices: Indices, probabilities: Probabilities) -> None:
         """Take in the latest drafts that have reached the host. An index may be `FINISHED`."""
         probabilities = probabilities[:, : self._max_draft]  # the drafter may make longer ones
@@ -178,34 +158,25 @@ class Planner:
             self._sure_copies.record(indices, probabilities, self.max_draft)
 
     def observe(self, timing: Timing) -> None:
-        """Take in the duration of a step that only decoded, whether or not it was planned."""
-        if self._profile is None:
-            return
-        size = timing.step.batch_size
-        bucket, plain = self._bucket(size), self._all_choices(size).plain
-        elapsed, bucket.observed_at = self._steps - bucket.observed_at, self._steps
-        if bucket.costs.observe(self._features(timing.step), plain, timing, elapsed):
-            bucket.probes.hurry()
+        """Take in the duration of a step, whether or not it was planned."""
+        if prices := self._prices(timing.step.batch_size):
+            prices.observe(timing, self._steps)
 
     def begin_drafting(self, batch_size: int) -> float | None:
         """The token cost to draft at, or `None` to skip drafting. Call it before each plan."""
         if not self.max_draft:
-            self._skipped = _MAX_SKIPPED
+            self._back_off.pause()
             return None
-        skipped, self._skipped = self._skipped, 0
-        if self.server.shape is Shape.FIXED:
-            return 0.0
-        if self._profile is not None:
-            bucket = self._bucket(batch_size)
-            bucket.drafting_credit += _IDLE_DRAFTING_BUDGET
-            if bucket.drafting_credit < 0 and skipped < _MAX_SKIPPED:
-                self._skipped = skipped + 1
-                return None
-            # With its deviation, so that a small gain is checked against steps that do not draft.
-            cost = bucket.costs.drafting + bucket.costs.drafting_deviation
-            floor = -_MAX_SKIPPED * _IDLE_DRAFTING_BUDGET
-            bucket.drafting_credit = max(bucket.drafting_credit - cost, floor)
-        return self.token_cost(batch_size) * _DRAFTER_COST_SHARE
+        is_fixed, prices = self.server.shape is Shape.FIXED, self._prices(batch_size)
+        if is_fixed or prices is None:
+            self._back_off.resume()
+            return 0.0 if is_fixed else self.token_cost(batch_size) * _DRAFTER_COST_SHARE
+        if not self._back_off.is_due(batch_bucket(batch_size)):
+            return None
+        rates = prices.rates(batch_size)
+        # With its deviation, so that a small gain is checked against steps that do not draft.
+        self._back_off.pay(batch_bucket(batch_size), rates.drafting + rates.drafting_deviation)
+        return rates.token * _DRAFTER_COST_SHARE
 
     def plan(
         self,
@@ -213,6 +184,7 @@ class Planner:
         prefill_rows: int = 0,
         max_draft: int | None = None,
         uniform: bool = False,
+        contexts: Indices | None = None,
     ) -> Plan:
         """Plan the next step of these decoding requests.
 
@@ -220,105 +192,102 @@ class Planner:
             prefill_rows: The step's other rows. With any, it replays no full graph.
             max_draft: A limit on each request's length, below the server's own.
             uniform: Whether this step must have one width, as one that verifies trees must.
+            contexts: The tokens that each request has cached, or near enough. They must be left
+                out of every plan and timing, or out of none.
         """
-        size = len(indices)
+        size, skips = len(indices), self._back_off.skipped
         limit = self.max_draft if max_draft is None else min(max_draft, self.max_draft)
         if prefill_rows and not self.server.drafts_beside_prefill:
             limit = 0
-        choices, bucket = self._choices(size, limit, prefill_rows > 0, uniform), self._bucket(size)
+        bucket, prices = self._bucket(size), self._prices(size)
+        catalogue = self._measured if prices else self._fixed
+        choices = catalogue.choices(size, limit, prefill_rows, uniform)
+        cached = np.zeros(size) if contexts is None else contexts.astype(np.float64)
+        mean_context, longest = mean_and_most(cached)
         self._steps += 1
-        bucket.steps += 1
-        bucket.probes.advance()
-        choice = baseline = choices.baseline
-        tokens, time = 1.0, 1.0
+        self._decode_share += ((not prefill_rows) - self._decode_share) / _SPEEDUP_STEPS
+        if prices:
+            prices.begin(prefill_rows > 0, mean_context, longest)
         # Drafts that come in while drafting is skipped tell whether to take it up again.
-        if self._has_new_drafts or not self._skipped or baseline:
-            is_news, self._has_new_drafts = self._has_new_drafts or not self._skipped, False
-            outlook = self._drafts.outlook(indices, choices.uniform_lengths, choices.ragged_totals)
-            costs = self._costs(choices, bucket, prefill_rows)
-            worth = outlook / (size * max(bucket.tokens / bucket.time, 1))
-            gains = worth - costs
-            best = int(gains.argmax())
-            if is_news:
-                gain = self._gain(outlook / size, costs, best, baseline)
-                bucket.drafting_credit = min(bucket.drafting_credit + gain, _MAX_DRAFTING_CREDIT)
-            if not self._skipped:
-                choice = best
-                if self._profile is not None and not prefill_rows:  # only such a step is timed
-                    if bucket.steps % 2:
-                        hoped_for = bucket.costs.hoped_for(choices.features, best)
-                        choice = optimistic_choice(worth, costs, hoped_for, best)
-                    elif bucket.probes.due:
-                        choice = bucket.probes.choose(gains, worth, choices.lengths, best)
-                time += bucket.costs.drafting
-            if choice or not self._skipped:
-                tokens += outlook.item(choice) / size
-                time += costs.item(choice)
-        bucket.tokens += tokens - bucket.tokens / _SPEEDUP_STEPS
-        bucket.time += time - bucket.time / _SPEEDUP_STEPS
-        return self._spell_out(choices.found[choice], indices, limit)
+        is_news, self._has_new_drafts = self._has_new_drafts or not skips, False
+        if not is_news and not choices.baseline:
+            bucket.expect(1, 1)
+            return _one_width(choices, 0)
 
-    def _gain(self, accepted: Floats, costs: Floats, best: int, baseline: int) -> float:
-        """The time that the best step saves over the baseline, at the baseline's pace."""
-        pace = (1 + accepted.item(baseline)) / (1 + costs.item(baseline)) if baseline else 1
-        more_tokens = accepted.item(best) - accepted.item(baseline)
-        return more_tokens / pace - (costs.item(best) - costs.item(baseline))
+        reading, attending, row = prices.of_contexts(size) if prices else (0.0, 0.0, 1.0)
+        requests = np.empty((4, size))
+        weigh(cached, reading, attending, row, requests)
+        on_device = self._on_device and attending * (longest - mean_context) < _UNEVEN_ROWS
+        accepted, draft_contexts = self._outlook(indices, requests, choices, on_device)
+        if prices is None:
+            costs = self.token_cost(size) * choices.lengths
+        else:
+            costs = prices.of(choices, size, draft_contexts)
+            if prefill_rows:
+                accepted *= prices.worth_beside_prefill(
+                    choices, size, prefill_rows, self._decode_share
+                )
+        worth = accepted / max(bucket.tokens / bucket.time, 1)
+        best, drafting = int((worth - costs).argmax()), 0.0
+        if is_news:
+            self._back_off.earn(batch_bucket(size), _gain(accepted, costs, best, choices.baseline))
+        choice = choices.baseline if skips else best
+        if prices and not skips:
+            choice = prices.choose(choices, size, worth, costs, best)
+            drafting = prices.rates(size).drafting
+        bucket.expect(1 + accepted.item(choice), 1 + costs.item(choice) + drafting)
 
-    def _costs(self, choices: _Choices, bucket: _Bucket, prefill_rows: int) -> Floats:
-        """What each candidate adds to the narrowest."""
-        if self._profile is None:
-            return self._fixed_cost * choices.lengths
-        if not prefill_rows:
-            return np.maximum(bucket.costs.of(choices.features), choices.least_costs)
-        # Such steps are not timed. Rows cost what the profile says at that size, and no less than
-        # the cheapest decode step with as many.
-        size = choices.found[0].step.batch_size
-        decodes = self._all_choices(size)
-        cheapest = np.minimum.accumulate(self._costs(decodes, bucket, 0)[decodes.ascending[::-1]])
-        least = np.interp(choices.lengths, decodes.lengths[decodes.ascending], cheapest[::-1])
-        seconds = self._profile.by_rows(prefill_rows + size * (1 + choices.lengths))
-        return np.maximum((seconds - seconds[0]) / bucket.costs.seconds(decodes.plain), least)
-
-    def _spell_out(self, candidate: Candidate, indices: Indices, limit: int) -> Plan:
-        step, total = candidate
-        size = step.batch_size
-        if step.width is not None:
-            return Plan(step, total, np.full(size, step.width - 1))
-        if self._on_device:
+        if choice < len(choices.uniform_lengths):
+            return _one_width(choices, choice)
+        step, total = choices.candidate(choice)
+        if on_device:
             return Plan(step, total, None)
-        lengths = self._drafts.lengths(indices, total, limit)
-        planned, total, length = total, int(lengths.sum()), lengths.item(0)
-        if total == size * length and length + 1 in self.server.widths and not np.ptp(lengths):
-            return Plan(self.server.uniform_step(size, length + 1), total, lengths)
-        return Plan(
-            step if total == planned else self.server.ragged_step(size, total), total, lengths
-        )
+        return _ragged(choices.server, self._drafts.shares(indices, requests, total, limit))
 
-    def _all_choices(self, batch_size: int) -> _Choices:
-        return self._choices(batch_size, self._max_draft, False, False)
+    def _outlook(
+        self, indices: Indices, requests: Floats, choices: Choices, on_device: bool
+    ) -> tuple[Floats, Floats]:
+        """For each choice, a request's accepted tokens, and the context of all draft rows."""
+        drafts, lengths = self._drafts, choices.uniform_lengths
+        totals = choices.totals[len(lengths) :]
+        if on_device:
+            assert isinstance(drafts, Forecast)
+            tokens, accepted, drafted = drafts.device_outlook(indices, requests, lengths, totals)
+        else:
+            tokens, accepted, drafted = drafts.outlook(indices, requests, lengths, totals)
+            if self.server.pads_drafts and len(totals):
+                drafted += padding_context(self.server, requests[CONTEXT], choices.totals - tokens)
+        return accepted / len(indices), drafted
 
-    def _make_choices(
-        self, batch_size: int, max_draft: int, with_prefill: bool, uniform: bool
-    ) -> _Choices:
-        server = self.server
-        if uniform:
-            server = replace(server, shape=min(server.shape, Shape.UNIFORM))
-        if with_prefill:
-            server = replace(server, uniform_graphs={}, ragged_graphs={}, piecewise_graphs=())
-        found = candidates(server, batch_size, max_draft, self._head_steps)
-        if self._profile is None:
-            found = keeping_full_graphs(found)  # a fixed cost does not say what one is worth
-        if self._profile is None or with_prefill:
-            return _Choices(found, np.zeros((len(found), 0)), self._head_steps)
-        features = np.array([self._features(each.step) for each in found])
-        return _Choices(found, features, self._head_steps)
-
-    def _describe(self, step: Step) -> Floats:
-        assert self._profile is not None
-        return describe_step(step, self.server, self._profile)
+    def _prices(self, batch_size: int) -> Prices | None:
+        """They are `None` while the token cost is fixed."""
+        return self._bucket(batch_size).prices if self._fixed_cost is None else None
 
     def _bucket(self, batch_size: int) -> _Bucket:
         index = batch_bucket(batch_size)
         if index not in self._buckets:
-            self._buckets[index] = _Bucket(StepCosts(self._noise), observed_at=self._steps)
+            profile = self._profile
+            prices = profile and Prices(self._measured, self._noises, profile.contexts, self._steps)
+            self._buckets[index] = _Bucket(prices)
         return self._buckets[index]
+
+
+def _gain(accepted: Floats, costs: Floats, best: int, baseline: int) -> float:
+    """The time that the best step saves over the baseline, at the baseline's pace."""
+    pace = (1 + accepted.item(baseline)) / (1 + costs.item(baseline)) if baseline else 1
+    more_tokens = accepted.item(best) - accepted.item(baseline)
+    return more_tokens / pace - (costs.item(best) - costs.item(baseline))
+
+
+def _one_width(choices: Choices, index: int) -> Plan:
+    step, total = choices.found[index]
+    return Plan(step, total, np.full(step.batch_size, choices.uniform_lengths[index]))
+
+
+def _ragged(server: Server, shares: Shares) -> Plan:
+    """The drafts may be shorter than the rows that were planned, or happen to have one width."""
+    lengths, total, are_equal = shares
+    size, width = len(lengths), lengths.item(0) + 1
+    if are_equal and width in server.widths:
+        return Plan(server.uniform_step(size, width), total, lengths)
+    return Plan(server.ragged_step(size, total), total, lengths)

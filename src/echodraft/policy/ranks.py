@@ -48,6 +48,6 @@ class SharedTimings:
         (sent, seconds, wait), self._under_way = self._under_way, None
         wait()
         return [
-            Timing(timing.step, whole, None if math.isnan(drafting) else drafting)
+            Timing(timing.step, whole, None if math.isnan(drafting) else drafting, timing.load)
             for timing, (whole, drafting) in zip(sent, seconds.tolist(), strict=True)
         ]

@@ -51,6 +51,8 @@ class Server:
         piecewise_graphs: The rows of each.
         max_rows: The most that a step with drafts may have, before padding.
         drafts_beside_prefill: Whether a step with prefill rows may verify drafts.
+        pads_drafts: Whether a ragged step's spare rows lengthen the drafts of its first requests,
+            and so attend to their contexts.
     """
 
     shape: Shape
@@ -61,6 +63,7 @@ class Server:
     piecewise_graphs: Sequence[int] = ()
     max_rows: int | None = None
     drafts_beside_prefill: bool = True
+    pads_drafts: bool = False
 
     def uniform_step(self, batch_size: int, width: int) -> Step:
         if padded := _round_up(batch_size, self.uniform_graphs.get(width, ())):

@@ -5,6 +5,8 @@ RIG_CLOCK holds the fields of `Prices` as a JSON list. Nothing else takes any ti
 
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Prices(NamedTuple):
     """In seconds."""
@@ -13,6 +15,8 @@ class Prices(NamedTuple):
     row: float
     no_graph: float = 0.0  # launching the kernels one by one
     head: float = 0.0  # all the passes of a draft head
+    context: float = 0.0  # each token that a row attends to
+    sampling: float = 0.0  # each row that the rejection sampler verifies
 
     def seconds(self, rows, has_full_graph):
         return max(self.step, rows * self.row) + (0 if has_full_graph else self.no_graph)
@@ -38,7 +42,14 @@ def install(make_runner, prices):
     def price(batch, has_full_graph):
         nonlocal seconds
         seconds = prices.seconds(batch.num_tokens_after_padding, has_full_graph)
+        widths = np.diff(batch.query_start_loc[: batch.num_reqs + 1].numpy())
+        seconds += prices.context * (widths @ batch.num_computed_tokens_np)
         record_batch(batch, has_full_graph)
+
+    def verify(logits, *args, **kwargs):
+        nonlocal now
+        now += prices.sampling * len(logits)
+        return verify_in_chunks(logits, *args, **kwargs)
 
     def run():
         nonlocal now
@@ -52,6 +63,9 @@ def install(make_runner, prices):
 
     if begin_head := getattr(runner.speculator, "on_prefill_begin", None):
         runner.speculator.on_prefill_begin = run_head
+    if prices.sampling:
+        verify_in_chunks = runner.rejection_sampler._verify_in_chunks
+        runner.rejection_sampler._verify_in_chunks = verify
     # vLLM calls both before every forward pass.
     timing.record_batch, timing.forward_start = price, run
     events = async_utils.StepTimingEvents

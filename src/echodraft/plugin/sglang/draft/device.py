@@ -61,8 +61,7 @@ class DeviceSource(DraftSource):
             last = Accepted(relayed_input(batch).accept_tokens, relayed_input(batch).accept_lens)
         new = self.history.join(batch, last)
         self._has_draft[new] = False
-        for index in new:
-            self.loop.forget(index)
+        self._joined(new)
         return new
 
     @override
@@ -79,7 +78,7 @@ class DeviceSource(DraftSource):
             self.readback.end_drafting()
         elif cost is not None and len(missing):
             self._propose(batch, upload(missing, self._device), missing, cost)
-        return self.loop.plan(indices, max_draft=max_draft)
+        return self.plan(batch, max_draft)
 
     @override
     def _cut(self, batch: ScheduleBatch, plan: Plan, width: int, full_mask: bool) -> VerifyInput:

@@ -55,22 +55,20 @@ class HostSource(DraftSource):
     @override
     def admit(self, batch: ScheduleBatch) -> list[int]:
         new = req_indices_of(batch)[self._history.join(batch)].tolist()
-        for index in new:
-            self.loop.forget(index)
+        self._joined(new)
         return new
 
     @override
     def vote(self, batch: ScheduleBatch, max_draft: int) -> Plan:
         indices, planner = req_indices_of(batch), self.loop.planner
+        self.admit(batch)
         cost = self.loop.orders(indices).token_cost
         trees = self.config.shape == "tree" and drafts_trees(planner, len(indices))
         is_behind, self.drafted = not self.drafted, cost is not None
         if cost is None:
-            self.admit(batch)
-            return self.loop.plan(indices, max_draft=max_draft, uniform=trees)
+            return self.plan(batch, max_draft, trees)
 
         self.readback.begin_drafting()
-        self.admit(batch)
         if is_behind:  # while the device is still busy, learn from the steps that skipped drafting
             self._history.update(batch, {})
             self.backend.propose([], 0, 1)
@@ -79,7 +77,7 @@ class HostSource(DraftSource):
         self.backend.set_corpora(self._corpora.active if self._corpora else ())
         self.backend.trees = trees
         self._drafts = self._propose(batch, self._state, cost, planner.max_draft)
-        plan = self.loop.plan(indices, 0, max_draft, trees, self._drafts.probabilities)
+        plan = self.plan(batch, max_draft, trees, self._drafts.probabilities)
         self.readback.end_drafting()
         return plan
 

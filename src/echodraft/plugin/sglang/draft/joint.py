@@ -67,7 +67,7 @@ class JointSource:
             _take_first_ranks_tokens(head)
             length = min(head.tokens.shape[1], limit)
             chains = Chains(head.tokens[:, :length], length)
-        step = source.loop.plan(indices, max_draft=limit, probabilities=probabilities).step
+        step = source.plan(batch, limit, probabilities=probabilities).step
         skipped = head_steps < min(source.head_steps, source.loop.planner.max_draft)
         return Merged(step, head, chains, skipped)
 

@@ -1,6 +1,7 @@
 """What a worker asks of its source of drafts, and what every source has in common."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from echodraft.plugin.sglang.worker.relay import (
     req_indices_of,
 )
 from echodraft.plugin.sglang.worker.verify_input import VerifyInput, chains_for
+from echodraft.policy.contexts import Load, load_of
 from echodraft.policy.forecast import Probabilities
 from echodraft.policy.loop import PlanLoop
 from echodraft.policy.planner import Plan, Planner
@@ -57,12 +59,14 @@ class DraftSource(ABC):
         self.readback = Readback(shape, _IN_FLIGHT, table.device, pinned)
         self._ranks, self._host_lengths = model_ranks(), host_lengths(pool)
         self._no_lengths = table.new_zeros(len(table))
+        self._voted: tuple[Step, Load] | None = None
 
     def plan_for(self, server: Server, costs: Profile | float) -> None:
         """Plan the steps of this server from now on."""
         # Rejection sampling is exact only if no width is chosen by the tokens that it may cut.
         is_sampled = self.head_steps > 0 and get_spec().speculative_use_rejection_sampling
         lagged, rows = self.on_device or is_sampled, len(self._no_lengths)
+        server = replace(server, pads_drafts=True)  # as `ragged.pack` does
         planner = Planner(server, costs, rows, lagged=lagged, head_steps=self.head_steps)
         timings = SharedTimings(self._ranks.start_overwriting) if self._ranks.size > 1 else None
         blind = is_sampled and not self.on_device
@@ -80,6 +84,28 @@ class DraftSource(ABC):
     @abstractmethod
     def vote(self, batch: ScheduleBatch, max_draft: int) -> Plan:
         """The step that the planner would run for this batch."""
+
+    def plan(
+        self,
+        batch: ScheduleBatch,
+        max_draft: int,
+        uniform: bool = False,
+        probabilities: Probabilities | None = None,
+    ) -> Plan:
+        """The end of a vote, as `PlanLoop.plan`."""
+        # The requests' lengths lack the step in flight, and are the same on every rank.
+        contexts = np.array([req.seqlen for req in batch.reqs])
+        plan = self.loop.plan(req_indices_of(batch), 0, max_draft, uniform, probabilities, contexts)
+        drafts = plan.draft_tokens if plan.lengths is None else plan.lengths
+        self._voted = plan.step, load_of(self.loop.planner.server, plan.step, contexts, drafts)
+        return plan
+
+    def _joined(self, indices: list[int]) -> None:
+        """Tell the planner of the requests that `admit` has started."""
+        for index in indices:
+            self.loop.forget(index)
+        if indices:
+            self.loop.welcome()
 
     def draft(self, batch: ScheduleBatch, plan: Plan, width: int, full_mask: bool) -> VerifyInput:
         """The drafts as `width` rows a request, cut as `plan` says.
@@ -121,8 +147,9 @@ class DraftSource(ABC):
         self._host_lengths.waited = False
         probabilities = self._take_result(batch, result, decodes=step is not None)
         outcome = self.readback.end_step(probabilities)
-        timed = step if is_typical and self._is_profiled else None
-        self.loop.launched(req_indices_of(batch), timed, outcome, probabilities is not None)
+        (voted, load), self._voted = self._voted or (None, Load()), None
+        timed = step if step == voted and is_typical and self._is_profiled else None
+        self.loop.launched(req_indices_of(batch), timed, outcome, probabilities is not None, load)
 
     @abstractmethod
     def _take_result(

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from vllm.config.compilation import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState
 
-from echodraft.policy.shape import Graph, Step
+from echodraft.policy.contexts import Load, load_of
+from echodraft.policy.shape import Graph, Server, Step
 
 
 @dataclass
 class WorkerStep:
-    """The trimmer makes it, and the runner adds the last two attributes once it knows the graph.
+    """The trimmer makes it, and the runner adds the last three attributes once it knows the graph.
 
     Attributes:
         scheduled: What vLLM is to run.
@@ -23,6 +25,7 @@ class WorkerStep:
         is_ragged: Whether the step is to replay no graph of one width, whatever its widths.
         rows: Those that the model computes for decoding requests, padding included.
         decode: The forward pass as the planner prices it, if it only decodes.
+        graph: What the forward pass replays.
     """
 
     scheduled: SchedulerOutput
@@ -31,18 +34,46 @@ class WorkerStep:
     is_ragged: bool = False
     rows: int = 0
     decode: Step | None = None
+    graph: Graph = Graph.NONE
 
     def has_unequal_drafts(self) -> bool:
         return len(set(scheduled_drafts(self.scheduled).values())) > 1
 
     def count_rows(self, state: BatchReqState, graph: BatchExecutionDescriptor) -> None:
         widths, padded = state.num_scheduled_tokens, max(graph.num_tokens, state.num_tokens)
+        self.graph = kind_of(graph)
         if state.has_prefill:  # decodes and prefills share the padding
             prefill_rows = int(widths[state.is_prefilling_np].sum())
             self.rows = round(padded * max(1 - prefill_rows / state.num_tokens, 0))
             return
         width = None if self.is_ragged or widths.min() < widths.max() else int(widths[0])
-        self.rows, self.decode = padded, Step(len(widths), padded, width, kind_of(graph))
+        self.rows, self.decode = padded, Step(len(widths), padded, width, self.graph)
+
+    def as_timed(self, server: Server, batch: InputBatch) -> tuple[Step | None, Load]:
+        """The step and its load as a `Timing` has them, or no step if its time tells nothing."""
+        widths, contexts = batch.num_scheduled_tokens, batch.num_computed_tokens_np
+        step, prefill_rows, prefill_context = self.decode, 0, 0.0
+        if step is None:
+            prefills = batch.is_prefilling_np
+            # A prefill in a full graph is one token that ran as a decode.
+            if prefills.all() or self.graph <= Graph.RAGGED:
+                return None, Load()
+            chunks = widths[prefills]
+            prefill_rows = int(chunks.sum())
+            prefill_context = float(chunks @ (contexts[prefills] + chunks / 2))
+            widths, contexts = widths[~prefills], contexts[~prefills]
+            step = Step(len(widths), batch.num_tokens - prefill_rows, None, Graph.NONE)
+        total = int(batch.num_tokens) - prefill_rows - len(widths)
+        drafts = widths - 1 if self.device_total is None else total
+        return step, load_of(server, step, contexts, drafts, prefill_rows, prefill_context)
+
+
+def ends_a_prefill(batch: InputBatch) -> bool:
+    """Whether a request of the step gets its first token."""
+    if not batch.has_prefill:
+        return False
+    left = batch.prefill_len_np - batch.num_computed_prefill_tokens_np
+    return bool((batch.is_prefilling_np & (left <= batch.num_scheduled_tokens)).any())
 
 
 def kind_of(graph: BatchExecutionDescriptor) -> Graph:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import logging
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
-import torch
 from typing_extensions import override
 from vllm.distributed import get_tp_group
 from vllm.utils.torch_utils import PIN_MEMORY
@@ -29,15 +29,20 @@ from echodraft.plugin.vllm.wire import settings_of
 from echodraft.plugin.vllm.worker.data_parallel import Vote, agree_on_width
 from echodraft.plugin.vllm.worker.device_lengths import DeviceLengths
 from echodraft.plugin.vllm.worker.host_copies import HostCopies
-from echodraft.plugin.vllm.worker.profiling import time_dummy_step
+from echodraft.plugin.vllm.worker.profiling import DummySteps
 from echodraft.plugin.vllm.worker.speculator import DraftOrders
-from echodraft.plugin.vllm.worker.step import WorkerStep, cut, reshape_dummy, scheduled_drafts
-from echodraft.policy.candidates import Candidate
+from echodraft.plugin.vllm.worker.step import (
+    WorkerStep,
+    cut,
+    ends_a_prefill,
+    reshape_dummy,
+    scheduled_drafts,
+)
 from echodraft.policy.forecast import FINISHED
 from echodraft.policy.gauges import Gauges
 from echodraft.policy.loop import PlanLoop
 from echodraft.policy.planner import Planner
-from echodraft.policy.profile import take_profile
+from echodraft.policy.profile import Dummy
 from echodraft.policy.shape import Server, Shape
 
 logger = logging.getLogger("vllm.echodraft")
@@ -150,7 +155,7 @@ class LocalTrimmer(Untrimmed):
         self._short_drafts_stand_alone = not overlaps and not self._votes
         self.loop: PlanLoop | None = None
         self._clock: Readback | None = None  # on the rank that plans
-        self._timed: Candidate | None = None
+        self._timed: Dummy | None = None
         self._decodes = 0
 
     @override
@@ -180,6 +185,8 @@ class LocalTrimmer(Untrimmed):
         orders = super().orders(batch, reserved)._replace(clock=self._clock)
         if self.loop is None or not orders.limit:
             return orders
+        if ends_a_prefill(batch):
+            self.loop.welcome()
         token_cost, head_steps = self._ranks.on_first(self.loop.orders, batch.idx_mapping_np)
         return orders._replace(token_cost=token_cost, head_steps=head_steps)
 
@@ -189,7 +196,8 @@ class LocalTrimmer(Untrimmed):
             self.device_lengths.set_confidences(batch.idx_mapping, drafts)
         if self.loop is not None and self._clock is not None:
             wait = self._clock.end_step(None if drafts is None else drafts.probabilities)
-            self.loop.launched(batch.idx_mapping_np, step.decode, wait, drafted=drafts is not None)
+            timed, load = step.as_timed(self.server, batch)
+            self.loop.launched(batch.idx_mapping_np, timed, wait, drafts is not None, load)
 
     @override
     def forget(self, index: int) -> None:
@@ -215,9 +223,13 @@ class LocalTrimmer(Untrimmed):
         self, request_ids: Iterable[str], prefill_rows: int, max_draft: int
     ) -> list[int] | int:
         assert self.loop is not None
-        running = self._runner.req_states.req_id_to_index  # a request that joins has no draft
+        states = self._runner.req_states
+        running = states.req_id_to_index  # a request that joins has no draft
         indices = np.array([running.get(request, FINISHED) for request in request_ids], np.intp)
-        plan = self.loop.plan(indices, prefill_rows, max_draft)
+        # The host's counts are those of the step before, which may have been the end of a prefill.
+        contexts = np.maximum(states.num_computed_tokens_np, states.prefill_len.np)[indices]
+        contexts[indices == FINISHED] = 0
+        plan = self.loop.plan(indices, prefill_rows, max_draft, contexts=contexts)
         return int(plan.draft_tokens) if plan.lengths is None else [*map(int, plan.lengths)]
 
     def _one_width(self, plan: list[int], limits: dict[str, int], prefill_rows: int) -> int:
@@ -239,7 +251,7 @@ class LocalTrimmer(Untrimmed):
             cost = None if flags.live_flags else flags.token_cost  # the file may go back to auto
             planner = Planner(
                 self.server,
-                take_profile(self.server, self._time) if cost is None else cost,
+                DummySteps(runner, self._timing).profile(self.server) if cost is None else cost,
                 runner.max_num_reqs,
                 lagged=self.lag > 0,
                 head_steps=self._settings.head_steps,
@@ -262,7 +274,7 @@ class LocalTrimmer(Untrimmed):
     def trim_dummy(self, scheduled: SchedulerOutput) -> WorkerStep:
         """A step of the profile, or that of an idle data-parallel rank."""
         if self._timed is not None:
-            step, draft_tokens = self._timed
+            step, draft_tokens, _ = self._timed
             scheduled = reshape_dummy(scheduled, step.batch_size, step.batch_size + draft_tokens)
             return WorkerStep(scheduled, is_ragged=step.width is None)
         if self._limits is not None and self._in_step:
@@ -281,11 +293,11 @@ class LocalTrimmer(Untrimmed):
             widths = [min(w for w in self.widths if w >= widths[-1])] * len(drafts)
         return cut(scheduled, {r: max(w - 1, 0) for r, w in zip(drafts, widths, strict=True)})
 
-    @torch.inference_mode()
-    def _time(self, candidate: Candidate) -> float:
-        self._timed = candidate
+    @contextmanager
+    def _timing(self, dummy: Dummy) -> Iterator[None]:
+        self._timed = dummy
         try:
-            return time_dummy_step(self._runner, candidate.step.rows)
+            yield
         finally:
             self._timed = None
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from echodraft.drafting.preload import Preload
-from echodraft.policy.profile import take_profile
+from echodraft.policy.profile import Dummy, Room, take_profile
 from echodraft.tools.replay.serving.assumptions import Setup
 from echodraft.tools.replay.serving.engines import Engine, adaptive_server, our_server, stock_server
 from echodraft.tools.replay.serving.loop import DraftingSeconds, Method, Totals, serve
@@ -24,6 +24,7 @@ STOCK_ENGINES: dict[str, Engine] = {
 _FIXED_LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
 _ADAPTIVE_LENGTHS = (4, 8, 16, 32)
 _FREE_ROWS = 128  # only where the search for a length begins
+_LONGEST_DUMMY_CONTEXT = 32_768
 
 
 class Result(NamedTuple):
@@ -65,8 +66,8 @@ class Load:
         server, max_draft = our_server(
             setup.engine, self._roofline, setup.shape, self.running, length, trees
         )
-        # The engines' dummy steps have no context, so the planner has to learn what that costs.
-        profile = take_profile(server, lambda dummy: self._roofline(dummy.step, ()))
+        room = Room(_LONGEST_DUMMY_CONTEXT, in_ragged_graphs=setup.engine == "sglang")
+        profile = take_profile(server, self._dummy_seconds, room)
         lag = 0 if setup.backend == "host" else 1
         method = Planned(server, profile, setup.config, lag, preload, max_draft)
         totals = self._run(method, setup.drafting_seconds(OURS), setup.config.share)
@@ -96,6 +97,9 @@ class Load:
         if name == "vLLM suffix":
             found.append(_climb(adaptive, _ADAPTIVE_LENGTHS, longest, 16, patience=1))
         return found
+
+    def _dummy_seconds(self, dummy: Dummy) -> float:
+        return self._roofline(dummy.step, [dummy.context] * dummy.step.batch_size)
 
     def _run(
         self, method: Method, drafting: DraftingSeconds = lambda _: 0.0, share: bool = True

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from echodraft.policy.costs import Timing
 from echodraft.policy.shape import Step
 from echodraft.tools.logs.turns import Turn
 
@@ -36,6 +35,10 @@ class Request:
     ends_by_length: bool
     done: int = 1  # output tokens so far. The first comes from prefill
 
+    @property
+    def context(self) -> int:
+        return len(self.turn.prompt) + self.done
+
 
 class Verified(NamedTuple):
     """What a step did."""
@@ -53,8 +56,8 @@ class Method(Protocol):
 
     def step(self, requests: Sequence[Request], prefill_rows: int, /) -> Verified: ...
 
-    def observe(self, timing: Timing | None, /) -> None:
-        """Called after each step, with `None` if that held a prefill."""
+    def observe(self, seconds: float, drafting_seconds: float | None, /) -> None:
+        """Called after each step, with its times as a `Timing` has them."""
 
     def finish(self, request: Request, /) -> None: ...
 
@@ -129,11 +132,11 @@ def serve(
             return totals
 
         step, draft_tokens, accepted, drafted = method.step(running, prefill_rows)
-        contexts = [len(request.turn.prompt) + request.done for request in running]
+        contexts = [request.context for request in running]
         drafting = drafting_seconds(contexts) if drafted else None
         seconds = step_seconds(step._replace(rows=step.rows + prefill_rows), contexts)
         seconds += drafting or 0.0
-        method.observe(None if prefill_rows else Timing(step, seconds, drafting))
+        method.observe(seconds, drafting)
         totals.steps += 1
         totals.rows += step.rows
         totals.draft_tokens += draft_tokens

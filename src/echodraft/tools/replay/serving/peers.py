@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from echodraft.policy.costs import Timing
 from echodraft.policy.forecast import Floats, share_out
 from echodraft.policy.shape import Server, Shape, Step
 from echodraft.tools.replay.serving.loop import Request, Verified, serve
@@ -44,7 +43,7 @@ class Plain:
     def step(self, requests: Sequence[Request], _prefill_rows: int) -> Verified:
         return Verified(self._server.uniform_step(len(requests), 1), 0, [0] * len(requests), False)
 
-    def observe(self, timing: Timing | None) -> None:
+    def observe(self, seconds: float, drafting_seconds: float | None) -> None:
         pass
 
     def finish(self, request: Request) -> None:

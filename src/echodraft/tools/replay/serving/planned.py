@@ -9,7 +9,7 @@ from echodraft.drafting.draft import DraftBatch
 from echodraft.drafting.host.backend import HostBackend
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.sglang.graphs.sizes import drafts_trees
-from echodraft.policy.costs import Timing
+from echodraft.policy.contexts import Load, load_of
 from echodraft.policy.forecast import share_out
 from echodraft.policy.loop import Outcome, PlanLoop
 from echodraft.policy.planner import Planner
@@ -49,7 +49,8 @@ class Planned:
         self._cuts_drafts = not lag if cuts_drafts is None else cuts_drafts
         self._has_trees = config.shape == "tree"
         self._known: dict[int, int] = {}  # the output tokens that the drafter has been given
-        self._timing: Timing | None = None  # of the last step
+        self._last: tuple[Step | None, Load] = None, Load()
+        self._outcome = Outcome()  # of the last step
 
     def start(self, request: Request) -> None:
         self._backend.start(request.index, request.turn.prompt, request.turn.scope)
@@ -61,20 +62,25 @@ class Planned:
         self._backend.finish(request.index)
         self._loop.forget(request.index)
 
-    def observe(self, timing: Timing | None) -> None:
-        self._timing = timing
+    def observe(self, seconds: float, drafting_seconds: float | None) -> None:
+        self._outcome = Outcome(None, seconds, drafting_seconds)
 
     def step(self, requests: Sequence[Request], prefill_rows: int) -> Verified:
         indices = np.array([request.index for request in requests])
         size, limit = len(requests), self._max_draft(len(requests))
+        if any(request.done == 1 for request in requests):
+            self._loop.welcome()
         cost = self._loop.orders(indices).token_cost
         trees = self._backend.trees = self._has_trees and drafts_trees(self.planner, size)
         drafts = None if cost is None else self._draft(requests, cost, limit)
         # As in an engine that drafts on the device, the last step ends with this one's drafts.
-        last, *seconds = self._timing or (None, None, None)
-        outcome = Outcome(drafts and drafts.probabilities, *seconds)
-        self._loop.launched(indices, last, lambda: outcome, drafts is not None)
-        step, total, lengths = self._loop.plan(indices, prefill_rows, limit, uniform=trees)
+        outcome = self._outcome._replace(probabilities=drafts and drafts.probabilities)
+        last, load = self._last
+        self._loop.launched(indices, last, lambda: outcome, drafts is not None, load)
+        contexts = np.array([request.context for request in requests])
+        step, total, lengths = self._loop.plan(indices, prefill_rows, limit, trees, None, contexts)
+        planned = total if lengths is None else lengths
+        self._last = step, load_of(self.planner.server, step, contexts, planned, prefill_rows)
         if drafts is None or not total:
             return Verified(step, 0, [0] * size, drafts is not None)
         if lengths is None:

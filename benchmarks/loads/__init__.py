@@ -1,0 +1,1 @@
+"""The real planner on simulated servers, under loads that make its costs hard to know."""
