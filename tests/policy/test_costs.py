@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from echodraft.policy.costs import Timing
-from echodraft.policy.shape import Shape
+from echodraft.policy.shape import Graph, Shape, Step
 from tests.policy.devices import Device, best_fixed, drafts, linear
 
 FREE, SATURATED = linear(0.02), linear(0.9)
@@ -103,6 +103,50 @@ def test_a_small_gain_is_kept_if_the_drafter_costs_less():
     device = Device(FREE)
     device.run(300, FREE, 0.1, drafting=0.02)
     assert device.run(1000, FREE, 0.1, drafting=0.02) > 1.05
+
+
+@pytest.mark.parametrize("stalls", [1, 2])
+@pytest.mark.parametrize("first", [0, 3, 200])
+def test_kernels_that_compile_in_service_do_not_become_a_cost(first, stalls):
+    device = Device(FREE)
+    device.run(200, FREE, 0.7, sizes=[2])
+    device.run(200, FREE, 0.7, pace=lambda step: 1 + 200 * (0 <= step - 200 - first < stalls))
+    device.run(5, FREE, 0.7, pace=lambda step: 1 + 200 * (0 <= step - 200 - first < stalls))
+    assert device.planner.token_cost(8) == pytest.approx(0.02, abs=0.01)
+    assert device.run(20, FREE, 0.7) > 0.9 * best_fixed(FREE, 0.7)
+
+
+def test_a_slow_kind_of_step_is_no_stall_although_others_come_between():
+    device, slow = Device(FREE), Step(8, 9, None, Graph.NONE)
+    device.run(200, FREE, 0.001)
+    for _ in range(4):
+        device.planner.observe(Timing(slow, 0.05))
+        device.run(5, FREE, 0.001)
+    assert device.planner.token_cost(8) > 0.1
+
+
+def test_drafting_pays_again_after_a_pause_of_a_billion_steps():
+    device = Device(FREE)
+    device.run(200, FREE, 0.6)
+    device.planner.set_limits(0, None)
+    for _ in range(1000):
+        device.planner._steps += 10**6
+        device.run(1, FREE, 0.6)
+    device.planner.set_limits(None, None)
+    assert device.run(100, FREE, 0.6) > 0.95 * best_fixed(FREE, 0.6)
+
+
+def test_a_new_request_ends_a_back_off_but_a_stream_of_them_does_not():
+    device = Device(FREE)
+    device.run(300, FREE, 0.001, drafting=0.1)
+    for _ in range(3):
+        device.planner.welcome()
+        device.run(40, FREE, 0.001, drafting=0.1)
+        assert device.drafted[-40:-37] == [True, True, False]
+    for _ in range(2000):
+        device.planner.welcome()
+        device.run(1, FREE, 0.001, drafting=0.1)
+    assert 0.1 * np.mean(device.drafted[-1500:]) < 0.005
 
 
 @settings(max_examples=10)

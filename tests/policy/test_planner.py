@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from echodraft.policy import costs, forecast, probes, ranking
+from echodraft.policy.contexts import Load
 from echodraft.policy.costs import Timing
 from echodraft.policy.planner import Planner
 from echodraft.policy.profile import take_profile
@@ -193,6 +194,6 @@ def test_nothing_compiles_in_service_whatever_the_arrays(lagged):
     for turn in range(12):
         planner.begin_drafting(3)
         planner.record(indices, drafts)
-        step = planner.plan(indices, turn % 3 == 0, np.int32(5), uniform=turn % 4 == 0).step
-        planner.observe(Timing(step, np.float32(1 + turn), 0))
+        step = planner.plan(indices, turn % 3 == 0, np.int32(5), turn % 4 == 0, indices).step
+        planner.observe(Timing(step, np.float32(1 + turn), 0, Load(6, 4, 0, turn % 3 == 0)))
     assert [len(function.signatures) for function in compiled] == before

@@ -4,6 +4,7 @@ from collections import deque
 
 import numpy as np
 
+from echodraft.policy.contexts import Load
 from echodraft.policy.costs import Timing
 from echodraft.policy.ranks import SharedTimings
 from echodraft.policy.shape import Graph, Step
@@ -11,7 +12,7 @@ from echodraft.policy.shape import Graph, Step
 
 def timing(number, speed):
     drafting = number / 8 / speed if number % 3 else None
-    return Timing(Step(number, 2 * number, 2, Graph.NONE), number / speed, drafting)
+    return Timing(Step(number, 2 * number, 2, Graph.NONE), number / speed, drafting, Load(number))
 
 
 def test_all_get_the_first_ranks_timings_and_none_waits_in_the_step_that_sent_them():

@@ -12,8 +12,10 @@ import pytest
 
 from echodraft.drafting.config import ServerConfig
 from echodraft.drafting.scopes import Throwaway
+from echodraft.plugin.sglang.features.predictions import KEY
 from echodraft.policy.candidates import candidates
-from echodraft.policy.profile import take_profile
+from echodraft.policy.contexts import DRAFT_ROW
+from echodraft.policy.profile import Room, take_profile
 from echodraft.policy.shape import Graph
 from echodraft.tools.logs.turns import Turn
 from echodraft.tools.replay.serving.loop import Scheduler, serve
@@ -140,6 +142,78 @@ def test_saturated_traffic_with_no_repeats_runs_as_decode_steps(babbler):
     assert result.counts.rows <= 1.02 * CLIENTS * 100
 
 
+def predicted_after_prose(model, prediction):
+    engine = Engine(model, speculative_algorithm="NGRAM", disable_overlap_schedule=False)
+    source, drafted = engine.worker.source, []
+    commit = source.commit
+    source.commit = lambda *step: (step[2] and drafted.append(source.drafted), commit(*step))
+    for seed in 1, 2:
+        engine.serve([engine.request(babble(seed), 50)])
+    prose, drafted[:] = drafted.copy(), []
+    request = engine.request(babble(0), len(prediction), {"custom_params": {KEY: prediction}})
+    return engine.serve([request]), prose, len(drafted)
+
+
+@pytest.mark.parametrize(
+    ("features", "env"),
+    [
+        pytest.param((), {}, id="host"),
+        pytest.param(
+            ("compiled_drafter", "fast_interpreter"),
+            {"ECHODRAFT_BACKEND": "triton"},
+            id="device",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_new_request_ends_the_back_off(babbler, features, env):
+    expected = plain_output(babbler, (tuple(babble(0)),), 60)
+    output, prose, steps = forked(
+        predicted_after_prose, babbler, expected[0], features=(*FEATURES, *features), env=env
+    )
+    assert output == expected
+    assert not any(prose[-10:])
+    assert steps <= 6  # under overlap, the last comes after the request's end
+
+
+def profile_and_timings(model):
+    from sglang.srt.speculative import spec_utils
+    from sglang_cpu_rig.priced import clock
+
+    from echodraft.plugin.sglang.worker import profiling
+
+    def charge(module, name, seconds):
+        original = getattr(module, name)
+
+        def priced(*args):
+            clock.now += seconds
+            return original(*args)
+
+        setattr(module, name, priced)
+
+    charge(profiling, "draw_packed", 0.001)
+    charge(spec_utils, "move_accept_tokens_to_target_kvcache", 0.002)
+    engine = Engine(
+        model, speculative_algorithm="NGRAM", context_length=1024, max_total_tokens=4096
+    )
+    planner, timings = engine.worker.source.loop.planner, []
+    planner.observe = timings.append
+    engine.serve([engine.request(prompt_ids(length, 0), 30) for length in (10, 100)])
+    return engine.worker.server, planner._profile, timings
+
+
+def test_the_profile_has_sampling_the_kv_move_and_contexts_and_so_have_the_timings(speaker):
+    env = {"RIG_STEP_SECONDS": f"{A_STEP},0", "RIG_CONTEXT_SECONDS": "1e-7"}
+    features = "attention", "priced"
+    server, profile, timings = forked(profile_and_timings, speaker, features=features, env=env)
+    seconds = [profile.seconds(server.uniform_step(1, width)) for width in (1, 17)]
+    assert seconds == pytest.approx([A_STEP + 0.001, A_STEP + 0.003], rel=0.01)
+    assert profile.contexts.mean[DRAFT_ROW] == pytest.approx(1e-7, rel=0.1)
+    step, _, _, load = next(each for each in timings if each.step.batch_size == 2)
+    assert (load.context, load.longest) == pytest.approx((125, 110), abs=15)
+    assert load.draft_context == (step.width - 1) * load.context
+
+
 A_ROW = 0.00008
 
 
@@ -171,7 +245,7 @@ def test_steps_and_rows_agree_with_the_serving_model(loaded):
     config = ServerConfig(
         max_draft_tokens=16, shape="tree" if engine.trees else "chain", vocab_size=len(VOCABULARY)
     )
-    profile = take_profile(engine.server, lambda candidate: price(candidate.step))
+    profile = take_profile(engine.server, lambda dummy: price(dummy.step), Room(478))
     method = Planned(engine.server, profile, config, int(engine.lagged), cuts_drafts=True)
     texts = enumerate(zip(prompts, engine.output, strict=True))
     turns = [[Turn(np.array(p, np.int32), o, Throwaway(number))] for number, (p, o) in texts]

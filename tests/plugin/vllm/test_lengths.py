@@ -19,6 +19,7 @@ from echodraft.drafting.scopes import choose_scope
 from echodraft.plugin.vllm import wire
 from echodraft.plugin.vllm.config.sizing import default_server
 from echodraft.plugin.vllm.scheduler import reservation
+from echodraft.policy.contexts import DRAFT_ROW
 from echodraft.policy.profile import take_profile
 from echodraft.policy.shape import Graph, Shape
 from echodraft.tools.logs.turns import Turn
@@ -77,6 +78,28 @@ def test_a_copy_and_prose_in_one_batch_verify_different_lengths(model, plain_out
     assert len(ragged) > len(full) / 3
     assert 17 in {max(step["tokens"]) for step in ragged}
     assert {step["shared_out"] for step in ragged} == {bool(options)}
+
+
+def test_the_profile_has_sampling_and_contexts_and_steps_with_prefills_are_timed(model):
+    prices = Prices(step=0.006, row=0, context=1e-7, sampling=1e-4)
+    arguments = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "max_model_len": 1024, **EAGER}
+    with started(model, {}, {"RIG_CLOCK": json.dumps(prices)}, **arguments) as engine:
+        planner, timings, welcomed = engine.runner.trimmer.loop.planner, [], []
+        planner.observe, planner.welcome = timings.append, lambda: welcomed.append(len(timings))
+        engine.add("copy", [LETTERS[0]] * 30, 150, allowed_token_ids=LETTERS[:1])
+        engine.step()
+        engine.add("long", (LETTERS * 6)[:130], 2)
+        engine.finish()
+    profile, widest = planner._profile, planner.server.uniform_step(1, 17)
+    assert profile.seconds(widest) == pytest.approx(prices.step + 17 * prices.sampling)
+    assert profile.contexts.mean[DRAFT_ROW] == pytest.approx(prices.context, rel=0.1)
+    beside = [each for each in timings if each.load.prefill_rows]
+    assert sum(each.load.prefill_rows for each in beside) == 130
+    assert sum(each.load.prefill_context for each in beside) == 130**2 / 2
+    for step, _, _, load in beside:
+        assert (step.batch_size, load.draft_context) == (1, (step.rows - 1) * load.context)
+        assert 30 <= load.context < 100
+    assert len(welcomed) == 2 < len(beside)
 
 
 def constrained(engine):

@@ -3,6 +3,7 @@
 import itertools
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -102,13 +103,20 @@ def ms(model, batch, width, context, cards=1, device=H100, graph=Graph.UNIFORM):
 
 
 def test_a_dense_step_is_bound_by_bandwidth_and_then_by_compute():
-    model = from_params(8e9)
-    assert ms(model, 1, 1, 0) == pytest.approx(0.6 + 16 / (0.85 * 3.35), rel=0.001)
-    assert ms(model, 1, 17, 0) == pytest.approx(ms(model, 1, 1, 0), rel=0.001)
-    assert ms(model, 256, 16, 0) == pytest.approx(0.6 + 4096 * 16 / (0.6 * 989), rel=0.001)
+    model, by_peaks = from_params(8e9), partial(ms, device=replace(H100, products=None))
+    assert by_peaks(model, 1, 1, 0) == pytest.approx(0.6 + 16 / (0.85 * 3.35), rel=0.001)
+    assert by_peaks(model, 1, 17, 0) == pytest.approx(by_peaks(model, 1, 1, 0), rel=0.001)
+    assert by_peaks(model, 256, 16, 0) == pytest.approx(0.6 + 4096 * 16 / (0.6 * 989), rel=0.001)
     assert ms(model, 8, 1, 1000) - ms(model, 8, 1, 0) == pytest.approx(8 * 0.046, rel=0.01)
     assert ms(model, 1, 1, 0, graph=Graph.NONE) == 8
     assert ms(model, 1, 1, 0) / 2 < ms(model, 1, 1, 0, cards=2) < ms(model, 1, 1, 0)
+
+
+@pytest.mark.parametrize(("rows", "measured"), [(1, 5.4), (256, 6.9), (384, 8.45), (4096, 76.8)])
+def test_an_h100_takes_the_measured_products_in_proportion_to_the_weights(rows, measured):
+    assert ms(from_config(LLAMA), rows, 1, 0) == pytest.approx(0.6 + measured, rel=0.001)
+    large = from_params(30.02e9)
+    assert ms(large, rows, 1, 0) == pytest.approx(0.6 * large.layers / 32 + 4 * measured, rel=0.001)
 
 
 def test_fp8_computes_twice_as_fast_only_on_a_card_that_has_it():
@@ -175,7 +183,7 @@ def test_the_defaults_follow_the_card_and_the_model(card, fields, engine, expect
 
 @pytest.fixture
 def report():
-    device = replace(H100, bandwidth=1e12, flops=1e14, layer_seconds=1e-4)
+    device = replace(H100, products=None, bandwidth=1e12, flops=1e14, layer_seconds=1e-4)
     steps = [
         {
             "batch": n,

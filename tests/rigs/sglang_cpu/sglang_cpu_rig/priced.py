@@ -1,7 +1,8 @@
 """A clock that only forward passes move, each by a price for its rows, padding included.
 
 The plugin's timers read it, so its plans do not depend on this machine. `RIG_STEP_SECONDS` has the
-seconds of any step and of each row. A test may give a model's logits processor a `relative_size`.
+seconds of any step and of each row, and `RIG_CONTEXT_SECONDS` those of each token that a row attends
+to. A test may give a model's logits processor a `relative_size`.
 """
 
 import importlib
@@ -11,12 +12,16 @@ from types import SimpleNamespace
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 A_STEP, A_ROW = map(float, os.environ.get("RIG_STEP_SECONDS", "0.005,0.0002").split(","))
+A_TOKEN = float(os.environ.get("RIG_CONTEXT_SECONDS", "0"))
 _TIMERS = "sglang.worker.profiling", "readback"
 clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
 
 
 @plugin_hook("sglang.srt.layers.logits_processor.LogitsProcessor.forward", HookType.BEFORE)
-def advance(processor, input_ids, *_, **__):
+def advance(processor, input_ids, *arguments, **__):
+    if A_TOKEN:
+        _, _, batch, *_ = arguments
+        clock.now += A_TOKEN * len(input_ids) * batch.seq_lens.float().mean().item()
     clock.now += (A_STEP + A_ROW * len(input_ids)) * getattr(processor, "relative_size", 1)
 
 
