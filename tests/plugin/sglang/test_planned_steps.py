@@ -143,12 +143,23 @@ def test_saturated_traffic_with_no_repeats_runs_as_decode_steps(babbler):
 
 
 def predicted_after_prose(model, prediction):
+    """Drafting takes a tenth of a step."""
+    import torch
+    from sglang_cpu_rig.priced import clock
+
     engine = Engine(model, speculative_algorithm="NGRAM", disable_overlap_schedule=False)
     source, drafted = engine.worker.source, []
-    commit = source.commit
+    commit, begin_drafting = source.commit, source.readback.begin_drafting
+
+    def draft_slowly():
+        begin_drafting()
+        clock.now += A_STEP / 10
+
+    source.readback.begin_drafting = draft_slowly
     source.commit = lambda *step: (step[2] and drafted.append(source.drafted), commit(*step))
+    torch.manual_seed(0)
     for seed in 1, 2:
-        engine.serve([engine.request(babble(seed), 50)])
+        engine.serve([engine.request(babble(seed), 50, {"temperature": 5})])
     prose, drafted[:] = drafted.copy(), []
     request = engine.request(babble(0), len(prediction), {"custom_params": {KEY: prediction}})
     return engine.serve([request]), prose, len(drafted)
