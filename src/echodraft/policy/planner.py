@@ -266,8 +266,9 @@ class Planner:
     def _bucket(self, batch_size: int) -> _Bucket:
         index = batch_bucket(batch_size)
         if index not in self._buckets:
-            profile = self._profile
-            prices = profile and Prices(self._measured, self._noises, profile.contexts, self._steps)
+            prices = None
+            if self._profile is not None:
+                prices = Prices(self._measured, self._noises, self._profile.contexts, self._steps)
             self._buckets[index] = _Bucket(prices)
         return self._buckets[index]
 

@@ -184,7 +184,8 @@ def test_a_new_request_ends_the_back_off(babbler, features, env):
     )
     assert output == expected
     assert not any(prose[-10:])
-    assert steps <= 6  # under overlap, the last comes after the request's end
+    # Under overlap one step comes after the request's end, and a device's drafts come late.
+    assert steps <= 6 + bool(env)
 
 
 def profile_and_timings(model):

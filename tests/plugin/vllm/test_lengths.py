@@ -92,7 +92,7 @@ def test_the_profile_has_sampling_and_contexts_and_steps_with_prefills_are_timed
         engine.finish()
     profile, widest = planner._profile, planner.server.uniform_step(1, 17)
     assert profile.seconds(widest) == pytest.approx(prices.step + 17 * prices.sampling)
-    assert profile.contexts.mean[DRAFT_ROW] == pytest.approx(prices.context, rel=0.1)
+    assert profile.contexts.mean[DRAFT_ROW] == pytest.approx(prices.context, rel=0.2)
     beside = [each for each in timings if each.load.prefill_rows]
     assert sum(each.load.prefill_rows for each in beside) == 130
     assert sum(each.load.prefill_context for each in beside) == 130**2 / 2

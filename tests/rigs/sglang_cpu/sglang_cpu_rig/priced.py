@@ -1,8 +1,8 @@
 """A clock that only forward passes move, each by a price for its rows, padding included.
 
 The plugin's timers read it, so its plans do not depend on this machine. `RIG_STEP_SECONDS` has the
-seconds of any step and of each row, and `RIG_CONTEXT_SECONDS` those of each token that a row attends
-to. A test may give a model's logits processor a `relative_size`.
+seconds of any step and of each row, and `RIG_CONTEXT_SECONDS` those of each token that a row
+attends to. A test may give a model's logits processor a `relative_size`.
 """
 
 import importlib

@@ -3,6 +3,7 @@
 RIG_CLOCK holds the fields of `Prices` as a JSON list. Nothing else takes any time.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -45,11 +46,13 @@ def install(make_runner, prices):
         widths = np.diff(batch.query_start_loc[: batch.num_reqs + 1].numpy())
         seconds += prices.context * (widths @ batch.num_computed_tokens_np)
         record_batch(batch, has_full_graph)
+        if prices.sampling:  # the runner makes its sampler only with the model
+            runner.rejection_sampler._verify_in_chunks = partial(verify, runner.rejection_sampler)
 
-    def verify(logits, *args, **kwargs):
+    def verify(sampler, logits, *args, **kwargs):
         nonlocal now
         now += prices.sampling * len(logits)
-        return verify_in_chunks(logits, *args, **kwargs)
+        return type(sampler)._verify_in_chunks(sampler, logits, *args, **kwargs)
 
     def run():
         nonlocal now
@@ -63,9 +66,6 @@ def install(make_runner, prices):
 
     if begin_head := getattr(runner.speculator, "on_prefill_begin", None):
         runner.speculator.on_prefill_begin = run_head
-    if prices.sampling:
-        verify_in_chunks = runner.rejection_sampler._verify_in_chunks
-        runner.rejection_sampler._verify_in_chunks = verify
     # vLLM calls both before every forward pass.
     timing.record_batch, timing.forward_start = price, run
     events = async_utils.StepTimingEvents
