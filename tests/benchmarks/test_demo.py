@@ -36,12 +36,14 @@ def test_a_saved_run_has_the_figures_of_the_docs_table(run, capsys):
     assert "Plain decoding's own TPOT varied" in demo_sglang.remarks(record["results"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "code"), [(["none"], 0), (["exits", "--save"], 3)])
 def test_a_run_that_fails_or_is_not_saved_leaves_the_data_alone(run, arguments, code):
     assert run(*arguments) == code
     assert not results.path_of("demo_vllm").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "unmet", "complaint"),
     [

@@ -15,12 +15,13 @@ def save_model(folder):
     return save_tiny_model(folder, max_position_embeddings=CONTEXT)
 
 
-def save_the_imports(monkeypatch, engine, fork):
+def save_the_imports(monkeypatch, engine, forks):
     """Start the servers as forks, and skip `doctor`'s probe, which imports the engine once more."""
+    forks._fork_server()  # now, or it would pass the demo's environment on to other tests
 
     def start(words, env, stdout, **_):
         module, *arguments = words[words.index("-m") + 1 :]
-        return fork(module, arguments, env, stdout.name)
+        return forks.fork(module, arguments, env, stdout.name)
 
     forking = SimpleNamespace(**vars(subprocess) | {"Popen": start})
     monkeypatch.setattr("echodraft.tools.ab.launch.subprocess", forking)

@@ -2,13 +2,12 @@
 
 import pytest
 
-from tests.rigs import demo
-from tests.rigs.sglang_scheduler import fork
+from tests.rigs import demo, sglang_scheduler
 from tests.rigs.tiny_demo import check_demo, save_model, save_the_imports
 
 
 def test_the_demo(tmp_path, monkeypatch):
-    save_the_imports(monkeypatch, "sglang", fork)
+    save_the_imports(monkeypatch, "sglang", sglang_scheduler)
     check_demo(demo.on_sglang(["fork"]), save_model(tmp_path), ["NGRAM 12"])
 
 

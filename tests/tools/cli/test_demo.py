@@ -114,6 +114,7 @@ def test_no_engine_that_works(install, invoke, notes, devices, options, cause):
     assert (result.exit_code, notes("launches"), cause in result.stderr) == (2, [], True)
 
 
+@pytest.mark.slow
 def test_a_cpus_speeds_come_with_a_warning(install, invoke):
     install(sglang="cpu")
     assert "say nothing about a GPU" in invoke("demo", *LITTLE, *ONE_STOCK).stdout
@@ -150,6 +151,7 @@ def test_a_difference_is_judged_by_plain_decodings_margin(
     assert (result.exit_code, verdict in result.stdout) == (code, True), result.output
 
 
+@pytest.mark.slow
 def test_a_stock_methods_difference_is_not_ours(demo):
     result = demo("--stock", "wrong: TOY=differs", "--json")
     servers = json.loads(result.stdout)["outputs"]["servers"]
@@ -158,6 +160,7 @@ def test_a_stock_methods_difference_is_not_ours(demo):
     assert servers["wrong"]["differences"][0] == first
 
 
+@pytest.mark.slow
 def test_the_long_stock_setting_may_be_refused(install, invoke, monkeypatch):
     install(vllm="cuda")
     monkeypatch.setenv("TOY", "not adaptive")
@@ -186,7 +189,9 @@ app()
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGQUIT])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGQUIT]
+)
 def test_an_interrupt_stops_the_server(notes, tmp_path, number):
     with subprocess.Popen(
         [sys.executable, "-c", IN_A_PROCESS, "demo", tmp_path / "toys"],
