@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.rigs.server import Server, model_path
-from tests.rigs.sglang_scheduler import fork
+from tests.rigs.sglang_scheduler import UNCHECKED, fork
 
 COMMAND = (sys.executable, "-m", "sglang.launch_server")
 NGRAM = ("--speculative-algorithm", "NGRAM")
@@ -68,7 +68,7 @@ class _OnRig(SGLangServer):
         self._warm = warm
         features = features if spawn else (*features, "fork")
         command, rig = self.launch(*arguments, features=features, **options)
-        super().__init__(*command[len(COMMAND) :], env=rig | (env or {}))
+        super().__init__(*command[len(COMMAND) :], env=rig | UNCHECKED | (env or {}))
 
     def _start(self):
         if not self._warm:

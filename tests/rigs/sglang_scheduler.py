@@ -16,6 +16,8 @@ from unittest import mock
 from tests.rigs.forking import ForkedCommand, start_fork_server
 from tests.rigs.server import START_SECONDS, free_port
 
+# To save time, a server on a rig runs the self-check only if its test asks for that.
+CHECKED, UNCHECKED = {"ECHODRAFT_SELF_CHECK": "1"}, {"ECHODRAFT_SELF_CHECK": "0"}
 _DEFAULTS = {
     "device": "cpu",
     "host": "127.0.0.1",
@@ -61,7 +63,7 @@ def forked(function, *args, env=(), features=(), path=(), **kwargs):
     The folders of `path` come first on its `sys.path`.
     """
     receiver, sender = _fork_server().Pipe(duplex=False)
-    env = {**dict(env), "RIG_FEATURES": ",".join(features)}
+    env = {**UNCHECKED, **dict(env), "RIG_FEATURES": ",".join(features)}
     call = functools.partial(function, *args, **kwargs)
     process = _fork_server().Process(target=_child, args=(sender, env, path, call))
     process.start()

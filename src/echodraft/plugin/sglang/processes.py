@@ -39,7 +39,8 @@ STOCK_NGRAM = _ours("fixes.ngram_captures", "worker.stock")
 STOCK_NGRAM_ON_ASCEND = _ours("fixes.npu_kv_move")
 # With our drafter.
 DRAFTING = _ours(
-    "config.memory_budget", "features.flushes", "features.metrics", "graphs.capture", "worker.base"
+    *("config.memory_budget", "features.flushes", "features.metrics", "graphs.capture"),
+    *("worker.base", "check.start"),
 )
 LIVE_FLAGS = _ours("features.live_limits")
 NGRAM = _ours("draft.corpora", "graphs.budget", "worker.relay", "worker.ngram")

@@ -7,7 +7,22 @@ from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 from sglang.srt.runtime_context import get_parallel, get_spec
 
 
+_in_the_self_check = False
+
+
+@plugin_hook("sglang.srt.managers.scheduler.Scheduler.run_batch", HookType.AROUND)
+def leave_out_the_self_check(original, scheduler, batch, *args, **kwargs):
+    global _in_the_self_check
+    _in_the_self_check = any(req.rid.startswith("echodraft-check") for req in batch.reqs)
+    try:
+        return original(scheduler, batch, *args, **kwargs)
+    finally:
+        _in_the_self_check = False
+
+
 def record(kind, **fields):
+    if _in_the_self_check:
+        return
     # One write, so that the lines of two ranks do not mix.
     os.write(1, f"\nRIG {kind} {json.dumps(fields)}\n".encode())
 

@@ -4,6 +4,7 @@ The host drafter makes each step wait for the last, and can draft trees. The Tri
 chosen only where SGLang would not wait anyway.
 """
 
+import logging
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,6 +23,10 @@ from echodraft.plugin.sglang.config.facts import verify_backend
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from echodraft.drafting.config import DraftConfig
+
+logger = logging.getLogger("echodraft")
 
 GPUS = ("cuda",)  # which ROCm is too
 _DEFAULT_BREADTH = 10
@@ -85,3 +90,28 @@ def choose_after_loading(model_runner: "ModelRunner", flags: Flags) -> Choice:
     if choice.backend == "triton" and is_open and backend.needs_cpu_seq_lens:
         return Choice("host", _WAITS_ANYWAY.format(type(backend).__name__))
     return choice
+
+
+def confirm_choice(
+    choice: Choice, config: "DraftConfig", model_runner: "ModelRunner", flags: Flags, joint: bool
+) -> Choice:
+    """The Triton drafter is kept only if it drafts as the host's does, on every rank's device."""
+    from echodraft.plugin.self_check.drafters import compare_drafters
+    from echodraft.plugin.sglang.ranks import model_ranks
+
+    device = model_runner.req_to_token_pool.req_to_token.device
+    # On a CPU the kernels are only interpreted, which takes long and says nothing of a compiler.
+    if choice.backend != "triton" or not flags.self_check or device.type == "cpu":
+        return choice
+    ranks = model_ranks()
+    fault = next(filter(None, ranks.gather(compare_drafters(config, device, joint))), None)
+    if fault is None:
+        return choice
+    if flags.backend:
+        raise StartupError(
+            f"ECHODRAFT_BACKEND=triton cannot run here: the self-check found that {fault}. "
+            "Use auto or host."
+        )
+    if ranks.is_first:
+        logger.warning("echodraft uses the host drafter: the self-check found that %s.", fault)
+    return Choice("host", "the Triton drafter failed the self-check")

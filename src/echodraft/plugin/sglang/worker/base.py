@@ -1,6 +1,9 @@
 """What our NGRAM worker and our EAGLE worker have in common: all but the step itself."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import ScheduleBatch
@@ -13,8 +16,12 @@ from echodraft.drafting.config import ServerConfig
 from echodraft.flags import read_flags
 from echodraft.plugin.live_flags import LiveValues
 from echodraft.plugin.memory import describe_memory, shared_preload
+from echodraft.plugin.self_check.verdict import Verdict
+from echodraft.plugin.sglang.check.room import without_ragged_steps
+from echodraft.plugin.sglang.check.script import ScriptedSource
+from echodraft.plugin.sglang.check.swaps import swapped
 from echodraft.plugin.sglang.config.capabilities import Capabilities
-from echodraft.plugin.sglang.config.drafter_choice import choose_after_loading
+from echodraft.plugin.sglang.config.drafter_choice import choose_after_loading, confirm_choice
 from echodraft.plugin.sglang.config.verify_backend import check_sliding_window
 from echodraft.plugin.sglang.draft.corpora import ExternalCorpora
 from echodraft.plugin.sglang.draft.source import DraftSource
@@ -35,7 +42,8 @@ class DraftingWorker(BaseSpecWorker):
 
     Attributes:
         allowed: The steps that the server may run.
-        server: Those for which it has backends and graphs.
+        server: Those for which it has backends and graphs, and that passed the self-check.
+        verdict: The self-check's, once it has run.
         keeps_memory: Whether a cache flush leaves the drafter's memory alone.
     """
 
@@ -46,16 +54,30 @@ class DraftingWorker(BaseSpecWorker):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._flags = read_flags()
-        self._preload = shared_preload(self._flags, _tokenizer, model_ranks())
+        self.flags = read_flags()
+        self._preload = shared_preload(self.flags, _tokenizer, model_ranks())
         self._measuring_memory = False
-        self.keeps_memory = self._flags.keep_memory
-        self.limits = LiveLimits(self._flags)
+        self.verdict: Verdict | None = None
+        self.keeps_memory = self.flags.keep_memory
+        self.limits = LiveLimits(self.flags)
         self.step_metrics = StepMetrics()
 
     @property
     def target_runner(self) -> ModelRunner:
         return self.target_worker.model_runner
+
+    @property
+    def runners(self) -> StepRunners:
+        return self._runners
+
+    @property
+    def decodes(self) -> bool:
+        """Whether a step with no draft is a plain decode step."""
+        return self.allowed.decodes and 1 in self.server.widths
+
+    @property
+    def drafts_trees(self) -> bool:
+        return self.source.config.shape == "tree"
 
     @override
     def init_attention_backends(self) -> None:
@@ -85,6 +107,44 @@ class DraftingWorker(BaseSpecWorker):
     def _limit_for(self, max_draft: int | None) -> int | None:
         return max_draft
 
+    @contextmanager
+    def drafting_from(self, source: ScriptedSource) -> Iterator[None]:
+        """Within this, the server's own drafter, planner and metrics hear of no step."""
+        with swapped(self, source=source, step_metrics=StepMetrics()):
+            yield
+
+    def obey(self, verdict: Verdict) -> None:
+        """Run only the shapes that passed, or raise `StartupError` if the server needs others."""
+        for width, cause in self._needed_widths():
+            if width not in verdict.shapes.widths:
+                raise verdict.refusal(cause)
+        if not (verdict.shapes.widths or self.decodes):
+            raise verdict.refusal("it has no plain decode step")
+        self.verdict = verdict
+        self._narrow()
+        if not verdict.shapes.trees:
+            self.source.config = replace(self.source.config, shape="chain")
+
+    def start_serving(self) -> None:
+        self._plan_afresh()
+        self._announce()
+
+    def _needed_widths(self) -> Iterator[tuple[int, str]]:
+        """Those over 1 that the server cannot do without, each with why."""
+        if (narrowest := self.server.widths[0]) > 1:
+            yield narrowest, f"it has no narrower step ({self.allowed.because or 'no memory for one'})"
+
+    def _narrow(self) -> None:
+        if self.verdict is None:
+            return
+        server, passed = self.verdict.narrow(self.server), self.verdict.shapes
+        # The planner takes a ragged graph for any batch that has no graph of its own width.
+        self.server = server if passed.ragged else without_ragged_steps(server)
+        self.allowed = replace(self.allowed, trees=self.allowed.trees and passed.trees)
+
+    @abstractmethod
+    def _announce(self) -> None: ...
+
     @abstractmethod
     def _make_runners(self) -> StepRunners:
         """Settle `allowed`, and build the backends and graphs for it."""
@@ -95,24 +155,25 @@ class DraftingWorker(BaseSpecWorker):
     def _build_runners(self) -> None:
         runners = self._runners = self._make_runners()
         self.server = runners.describe(self.target_runner.max_running_requests)
+        self._narrow()
         if runners.captured:
             self._additional_graph_memory_usage["target_verify"] = runners.memory_gb
             self._additional_graph_time_usage["target_verify"] = runners.seconds
 
     def _make_source(self, corpora: ExternalCorpora | None = None, head_steps: int = 0) -> None:
-        runner, flags = self.target_runner, self._flags
-        self._choice = choose_after_loading(runner, flags)
-        on_host = self._choice.backend == "host"
+        runner, flags = self.target_runner, self.flags
         config = ServerConfig(
             max_draft_tokens=self.server.widths[-1] - 1,
-            shape="tree" if self.allowed.trees and on_host else "chain",
             memory_mb=flags.memory_mb,
             vocab_size=runner.model_config.vocab_size,
             share=flags.share,
         )
-        if on_host:
+        choice = choose_after_loading(runner, flags)
+        self._choice = confirm_choice(choice, config, runner, flags, joint=head_steps > 0)
+        if self._choice.backend == "host":
             from echodraft.plugin.sglang.draft.host import HostSource
 
+            config = replace(config, shape="tree" if self.allowed.trees else "chain")
             self.source = HostSource(config, self._preload, runner, corpora, head_steps)
         else:
             from echodraft.plugin.sglang.draft.device import DeviceSource
@@ -120,12 +181,14 @@ class DraftingWorker(BaseSpecWorker):
             self.source = source = DeviceSource(config, self._preload, runner, corpora, head_steps)
             if self._runners.captured:
                 source.history.capture()
+        # Steps are timed later, but SGLang may run one before that to measure its memory.
+        self.source.plan_for(self.server, 0.0)
 
     def _plan_afresh(self) -> None:
-        cost = self._flags.token_cost
+        cost = self.flags.token_cost
         if self.server.shape is Shape.FIXED:
             self.source.plan_for(self.server, 0.0)
-        elif cost is None or self._flags.live_flags:  # which may set the cost back to auto
+        elif cost is None or self.flags.live_flags:  # which may set the cost back to auto
             self.source.plan_for(self.server, self._profile())
         else:
             self.source.plan_for(self.server, cost)
@@ -137,17 +200,17 @@ class DraftingWorker(BaseSpecWorker):
         self._build_runners()
 
     def _begin_step(self, batch: ScheduleBatch) -> None:
-        if self._flags.sampling:
+        if self.flags.sampling:
             attach_params(batch.sampling_info, batch.reqs)
         if batch.forward_mode.is_decode() and self._runners.is_stale:
             self._rebuild()
             self._plan_afresh()
 
-    def _announce(self, drafts: str, not_ragged: str | None, *more: str) -> None:
+    def _log_start_line(self, drafts: str, not_ragged: str | None, *more: str) -> None:
         steps = describe_steps(
-            self.allowed, self._runners, self.server, not_ragged, self._flags, self.limits.values
+            self.allowed, self._runners, self.server, not_ragged, self.flags, self.limits.values
         )
-        memory = describe_memory(self._flags, self._preload)
+        memory = describe_memory(self.flags, self._preload)
         drafter = self.source.describe(self._choice.reason)
         announce(drafts, self.allowed, [*steps, memory, describe_sampling(), drafter, *more])
 

@@ -1,7 +1,7 @@
 """SGLang's EAGLE worker, which verifies the head's chain merged with our draft."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
 from typing_extensions import override
 
+from echodraft.plugin.sglang.check.script import ScriptedJoint, ScriptedSource
+from echodraft.plugin.sglang.check.swaps import swapped
 from echodraft.plugin.sglang.config import joint_widths
 from echodraft.plugin.sglang.config.capabilities import Facts
 from echodraft.plugin.sglang.config.facts import facts_of_head
@@ -91,7 +93,7 @@ class JointWorker(DraftingWorker, EAGLEWorkerV2):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        joint_widths.reserve_widest(self._facts(), self.server_args, self._flags)
+        joint_widths.reserve_widest(self._facts(), self.server_args, self.flags)
 
     @override
     def init_attention_backends(self) -> None:
@@ -104,15 +106,30 @@ class JointWorker(DraftingWorker, EAGLEWorkerV2):
         self._build_runners()
         if self.server.shape is Shape.FIXED:
             because = self.allowed.because or "no other width could be captured"
-            joint_widths.require_choice_of_fixed_width(because, self._flags)
+            joint_widths.require_choice_of_fixed_width(because, self.flags)
         self._make_joint_source()
-        self._plan_afresh()
+
+    @override
+    @contextmanager
+    def drafting_from(self, source: ScriptedSource) -> Iterator[None]:
+        rows = len(self.target_runner.req_to_token_pool.req_to_token)
+        joint = ScriptedJoint(source, head_of(self), rows)
+        with super().drafting_from(source), swapped(self, joint=joint):
+            yield
+
+    @override
+    def _needed_widths(self) -> Iterator[tuple[int, str]]:
+        yield self.allowed.own_width, "that is the width of its draft head"
+        yield from super()._needed_widths()
+
+    @override
+    def _announce(self) -> None:
         steps = self.speculative_num_steps
         drafts = f"chains merged with the head's {steps} step{'s' * (steps > 1)}"
-        self._announce(drafts, "draft-extend has no ragged form")
+        self._log_start_line(drafts, "draft-extend has no ragged form")
 
     def _facts(self) -> Facts:
-        return facts_of_head(head_of(self), self.target_runner, self._flags)
+        return facts_of_head(head_of(self), self.target_runner, self.flags)
 
     def _make_joint_source(self) -> None:
         self._make_source(head_steps=self.speculative_num_steps)

@@ -14,6 +14,7 @@ from sglang.srt.speculative.spec_utils import record_stream_for_v2_verify
 from typing_extensions import override
 
 from echodraft.plugin.hooks import StartupError
+from echodraft.plugin.self_check.verdict import Verdict
 from echodraft.plugin.sglang.config.capabilities import capabilities
 from echodraft.plugin.sglang.config.facts import facts_of_runner
 from echodraft.plugin.sglang.config.limits import cap_fixed_width
@@ -128,12 +129,8 @@ class NgramWorker(DraftingWorker, NGRAMWorker):
     def init_cuda_graphs(self) -> None:
         super().init_cuda_graphs()
         self._build_runners()
-        not_ragged = None
-        if self.server.shape < Shape.RAGGED:
-            not_ragged = self.allowed.not_ragged or "its graphs could not be captured"
-        self._require_ragged_mode(not_ragged)
+        self._require_ragged_mode(self._not_ragged())
         self._make_source(self.ngram_corpus)
-        self._plan_afresh()
         if self.server.shape is Shape.FIXED:
             cap_fixed_width(self.model_runner)
         self._host_lengths = host_lengths(self.model_runner.req_to_token_pool)
@@ -141,11 +138,27 @@ class NgramWorker(DraftingWorker, NGRAMWorker):
             with get_spec().override(speculative_algorithm="EAGLE"):
                 needed = decide_needs_cpu_seq_lens(self.spec_v2_attn_backends)
             self._host_lengths.in_every_step = needed
+
+    @override
+    def obey(self, verdict: Verdict) -> None:
+        super().obey(verdict)
+        if self._ragged_mode == "compact" and not verdict.shapes.ragged:
+            raise verdict.refusal("SGLANG_RAGGED_VERIFY_MODE=compact asks for ragged steps")
+
+    @override
+    def _announce(self) -> None:
         requests = f"at most {self.model_runner.max_running_requests} running requests"
-        self._announce(f"{self.source.config.shape}s", not_ragged, requests)
+        self._log_start_line(f"{self.source.config.shape}s", self._not_ragged(), requests)
+
+    def _not_ragged(self) -> str | None:
+        if self.server.shape >= Shape.RAGGED:
+            return None
+        if self._runners.describe(self.server.max_batch_size).shape >= Shape.RAGGED:
+            return "the self-check has dropped ragged steps"
+        return self.allowed.not_ragged or "its graphs could not be captured"
 
     def _settle_allowed(self) -> None:
-        facts = facts_of_runner(self.model_runner, self._flags)
+        facts = facts_of_runner(self.model_runner, self.flags)
         self.allowed, self._ragged_mode = capabilities(facts), facts.ragged_mode
 
     def _require_ragged_mode(self, not_ragged: str | None) -> None:

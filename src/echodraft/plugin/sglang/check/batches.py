@@ -1,0 +1,152 @@
+"""Run requests of our own through the scheduler's `run_batch`, and leave no trace of them.
+
+They take rows, KV slots and recurrent states as any request does. They are in none of the
+scheduler's queues, and their results are never processed, so nothing is cached, sent or counted.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
+
+import torch
+from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.runtime_context import get_schedule
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from echodraft.plugin.self_check.driver import Prefill, Sampling
+from echodraft.plugin.sglang.check.swaps import swapped
+from echodraft.plugin.sglang.worker.relay import tokens_of
+
+_SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.9}
+_PARAMETERS: dict[Sampling, dict[str, Any]] = {
+    Sampling.GREEDY: {"temperature": 0.0},
+    Sampling.SAMPLED: _SAMPLED,
+    Sampling.SEEDED: _SAMPLED
+    | {"sampling_seed": 1, "frequency_penalty": 0.01, "repetition_penalty": 1.01},
+}
+
+
+@contextmanager
+def unobserved(scheduler: Scheduler) -> Iterator[None]:
+    """Within this, no step is counted, timed, profiled or used to balance experts."""
+    runners = scheduler.tp_worker.model_runner, *scheduler.draft_worker._draft_model_runners()
+    # Each step is waited for, so no pool need hold freed pages back for one.
+    bookkeeping = {
+        "_on_step_launch": ScheduleBatch.add_inflight_step,
+        "_on_step_forward_recorded": lambda _done: False,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(swapped(scheduler, **bookkeeping))
+        stack.enter_context(get_global_expert_distribution_recorder().disable_this_region())
+        for runner in runners:
+            stack.enter_context(swapped(runner, device_timer=None, eplb_manager=None))
+        yield
+
+
+class Batches:
+    """Under overlap scheduling a step's tokens reach its requests only after the next launch.
+
+    That is so here too, although each step is waited for. So a step has only what the relay gives
+    it, as in service.
+
+    Attributes:
+        running: The check's number for each request, in the order of the batch.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._device = torch.get_device_module(scheduler.device)
+        self._batch: ScheduleBatch | None = None
+        self._unsettled: tuple[list[Req], list[list[int]], bool] | None = None
+        self.running: list[int] = []
+
+    def prefill(self, prefills: Sequence[Prefill]) -> list[list[int]]:
+        """Add these requests to the running ones. Returns the token that each committed."""
+        scheduler, reqs = self._scheduler, list(map(self._request, prefills))
+        batch = ScheduleBatch.init_new(
+            reqs,
+            scheduler.req_to_token_pool,
+            scheduler.token_to_kv_pool_allocator,
+            scheduler.tree_cache,
+            scheduler.model_config,
+            scheduler.spec_algorithm,
+        )
+        batch.prepare_for_extend()
+        scheduler.sampling_params_pool.admit(reqs)
+        if scheduler.tp_worker.model_runner.prefill_aware_swa:
+            for req in reqs:
+                req.kv.shield_window_prefill(len(req.origin_input_ids))
+        committed = self._run(batch)
+        if self._batch is None:
+            self._batch = batch
+        else:
+            self._batch.merge_batch(batch)
+        self.running += [each.request for each in prefills]
+        return committed
+
+    def decode(self) -> list[list[int]]:
+        """One step of all running requests. Returns the tokens that each committed."""
+        assert self._batch is not None
+        self._batch.prepare_for_decode()
+        return self._run(self._batch)
+
+    def finish(self) -> None:
+        self._settle()
+        for req in self._batch.reqs if self._batch else ():
+            self._scheduler.sampling_params_pool.release(req)
+            release_kv_cache(req, self._scheduler.tree_cache, checkpoint=False)
+        self._batch, self.running = None, []
+
+    def _request(self, prefill: Prefill) -> Req:
+        config, cache = self._scheduler.model_config, self._scheduler.tree_cache
+        settings = _PARAMETERS[prefill.sampling]
+        params = SamplingParams(max_new_tokens=config.context_len, ignore_eos=True, **settings)
+        params.normalize(self._scheduler.tokenizer)
+        logprobs = prefill.sampling is Sampling.SEEDED
+        req = Req(
+            f"echodraft-check-{prefill.request}",
+            "",
+            array("q", prefill.prompt),
+            params,
+            return_logprob=logprobs,
+            top_logprobs_num=2 * logprobs,
+            vocab_size=config.vocab_size,
+        )
+        req.logprob_start_len = len(prefill.prompt) if logprobs else -1
+        req.init_next_round_input(cache)
+        req.lock, req.extend_end = cache.lock(req.last_node), len(prefill.prompt)
+        return req
+
+    def _run(self, batch: ScheduleBatch) -> list[list[int]]:
+        scheduler, decodes = self._scheduler, batch.forward_mode.is_decode()
+        scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch)
+        scheduler.ngram_embedding_manager.prepare_for_forward(batch, chunked_req=None)
+        # The instance's method may be wrapped in a timer for the metrics.
+        result = cast(GenerationBatchResult, type(scheduler).run_batch(scheduler, batch))
+        result.copy_done.synchronize()
+        self._device.synchronize()
+        rows = tokens_of(result).view(len(batch.reqs), -1).tolist()
+        counts = result.accept_lens.tolist() if decodes else [1] * len(rows)
+        committed = [row[:count] for row, count in zip(rows, counts, strict=True)]
+        self._settle()
+        self._unsettled = list(batch.reqs), committed, decodes
+        if not get_schedule().launches_before_result:
+            self._settle()
+        return committed
+
+    def _settle(self) -> None:
+        """Give the last step's tokens to its requests."""
+        if self._unsettled is None:
+            return
+        (reqs, committed, decodes), self._unsettled = self._unsettled, None
+        for req, tokens in zip(reqs, committed, strict=True):
+            req.output_ids.extend(tokens)
+            req.inflight_steps -= 1
+            if decodes:
+                req.kv.commit_decode(len(tokens))

@@ -1,0 +1,74 @@
+"""A true decode step to compare with, on a server that has none of its own.
+
+A server with a draft head, recurrent layers or a fixed width verifies in every step. If its
+narrowest verify step were the reference, a fault that all verify steps share would not show.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from echodraft.plugin.sglang.check.swaps import swapped
+from echodraft.plugin.sglang.config.backends import STATE
+from echodraft.plugin.sglang.config.capabilities import Facts, capabilities
+from echodraft.plugin.sglang.worker import steps
+from echodraft.plugin.sglang.worker.joint_chains import head_input
+from echodraft.plugin.sglang.worker.relay import (
+    host_lengths,
+    last_accepted,
+    relayed_input,
+    to_relay,
+    tokens_of,
+)
+
+if TYPE_CHECKING:
+    from echodraft.plugin.sglang.worker.base import DraftingWorker
+
+
+def decodes_eagerly(facts: Facts) -> bool:
+    """Whether the engine's own backend is known to decode, with no graph, as a plain server does.
+
+    A recurrent state that no verify step has touched is as plain decoding would have it.
+    """
+    if facts.device == "npu" and facts.has_window and facts.graph_runner:
+        return False  # there SGLang's eager decode step has another window than its graphs
+    parts = tuple(
+        part._replace(row=replace(part.row, decodes=part.row.min_width is not None))
+        if part.name in STATE
+        else part
+        for part in facts.parts
+    )
+    alone = replace(facts, parts=parts, head=None, trim=True, is_recurrent=False, graph_runner=None)
+    return capabilities(alone).decodes
+
+
+def decode_step(
+    worker: "DraftingWorker",
+    batch: ScheduleBatch,
+    on_publish: Callable[[torch.Tensor], None] | None,
+) -> GenerationBatchResult:
+    """In the place of the worker's own. A draft head sits the step out."""
+    runner, relayed, has_head = worker.target_runner, batch.spec_info, worker.source.head_steps > 0
+    last = head_input(batch).bonus_tokens.long() if has_head else last_accepted(relayed_input(batch))
+    lengths = host_lengths(runner.req_to_token_pool)
+    lengths.require(batch)
+    # These are the prefill's, and would have the step keep a state for the prefix cache.
+    batch.mamba_track_mask = batch.mamba_track_indices = batch.mamba_track_seqlens = None
+    with swapped(runner, spec_algorithm=SpeculativeAlgorithm.NONE, decode_cuda_graph_runner=None):
+        result = steps.decode(worker.target_worker, batch, last)
+    if on_publish is not None:
+        on_publish(result.new_seq_lens)
+    lengths.advance(batch, 1)
+    if has_head:
+        batch.spec_info = copy.copy(relayed)
+        head_input(batch).bonus_tokens = tokens_of(result)
+        result.next_draft_input = batch.spec_info
+    else:
+        result.next_draft_input = to_relay(result, worker.allowed.own_width)
+    return result

@@ -1,0 +1,86 @@
+"""The end of a scheduler's start-up: check its steps, warm their kernels, and then time them."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.runtime_context import get_disagg
+from sglang.srt.utils.common import set_random_seed
+
+from echodraft.plugin.hooks import hook
+from echodraft.plugin.self_check import check
+from echodraft.plugin.self_check.verdict import Shapes
+from echodraft.plugin.sglang.check.batches import unobserved
+from echodraft.plugin.sglang.check.driver import SchedulerDriver
+from echodraft.plugin.sglang.check.script import ScriptedSource
+from echodraft.plugin.sglang.check.warm_up import compiles_kernels, warm_up
+from echodraft.plugin.sglang.ranks import model_ranks
+from echodraft.plugin.sglang.worker.base import DraftingWorker
+from echodraft.policy.shape import Shape
+
+logger = logging.getLogger("echodraft")
+
+
+@hook(
+    "sglang.srt.managers.scheduler.Scheduler.init_startup_timing_summary",
+    flag="ECHODRAFT_DRAFTER",
+    retired_by="telling a worker when the scheduler is ready to serve",
+)
+def finish_start_up(original: Callable[..., None], scheduler: Scheduler) -> None:
+    """A worker is not told when the weights, the final KV pool and the relay are all there."""
+    worker = cast(DraftingWorker, scheduler.draft_worker)
+    device = torch.get_device_module(scheduler.device)
+    device.synchronize()
+    with torch.no_grad():
+        if worker.flags.self_check:
+            with device.stream(scheduler.schedule_stream), unobserved(scheduler):
+                _check(scheduler, worker)
+        with device.stream(scheduler.forward_stream):
+            worker.start_serving()
+    device.synchronize()
+    # The first real step must not take one of ours for the step before it.
+    worker.last_shared_read_runner.shared_read_done_event = None
+    set_random_seed(scheduler.random_seed)
+    original(scheduler)
+
+
+def _check(scheduler: Scheduler, worker: DraftingWorker) -> None:
+    if get_disagg().disaggregation_mode == "prefill":
+        _log(logging.INFO, "a prefill server verifies nothing, so it has no self-check")
+        return
+    if obstacle := _obstacle(scheduler):
+        _log(logging.WARNING, f"the self-check cannot run, because {obstacle}")
+        return
+    server = worker.server
+    widths = tuple(width for width in server.widths if width > 1)
+    shapes = Shapes(widths, ragged=server.shape >= Shape.RAGGED, trees=worker.drafts_trees)
+    source = ScriptedSource(worker.source, worker.target_runner, server)
+    with worker.drafting_from(source):
+        verdict = check.run(SchedulerDriver(scheduler, worker, source), shapes)
+    worker.obey(verdict)
+    _log(logging.WARNING if verdict.faults else logging.INFO, verdict.summary())
+    if compiles_kernels(scheduler.device):
+        began, server = time.perf_counter(), worker.server
+        source = ScriptedSource(worker.source, worker.target_runner, server)
+        with worker.drafting_from(source):
+            driver = SchedulerDriver(scheduler, worker, source)
+            steps = warm_up(driver, scheduler, server, worker.drafts_trees)
+        seconds = time.perf_counter() - began
+        _log(logging.INFO, f"{steps} more steps warmed the kernels in {seconds:.1f} s")
+
+
+def _obstacle(scheduler: Scheduler) -> str | None:
+    """Why a request of token ids alone cannot go straight from its prefill to a decode step."""
+    if scheduler.model_config.is_encoder_decoder:
+        return "it has no input for the model's encoder"
+    if scheduler.enable_hisparse:
+        return "HiSparse stages each request through the scheduler's own queues"
+    return None
+
+
+def _log(level: int, message: str) -> None:
+    if model_ranks().is_first:
+        logger.log(level, "echodraft: %s.", message)
