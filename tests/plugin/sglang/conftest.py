@@ -11,6 +11,7 @@ from tests.rigs.models import save_tiny_model
 from tests.rigs.server import LOOPBACK
 from tests.rigs.sglang import CPU_ENV, NGRAM, SGLang
 from tests.rigs.sglang_heads import head_options
+from tests.rigs.sglang_scheduler import CHECKED
 
 # SGLang reads these when it is imported.
 os.environ.update(LOOPBACK | CPU_ENV)
@@ -41,7 +42,7 @@ def shared_server(tmp_path_factory):
         *("--speculative-ngram-external-corpus-max-tokens", 2000),
     )
     features = "overlap", "graphs", "recorder", "remembered_products"
-    with SGLang(*NGRAM, *SHARED, *arguments, env=STEADY, features=features, spawn=True) as server:
+    with SGLang(*NGRAM, *SHARED, *arguments, env=STEADY | CHECKED, features=features, spawn=True) as server:
         yield server
 
 

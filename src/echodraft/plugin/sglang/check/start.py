@@ -16,7 +16,8 @@ from echodraft.plugin.self_check.verdict import Shapes
 from echodraft.plugin.sglang.check.batches import unobserved
 from echodraft.plugin.sglang.check.driver import SchedulerDriver
 from echodraft.plugin.sglang.check.script import ScriptedSource
-from echodraft.plugin.sglang.check.warm_up import compiles_kernels, warm_up
+from echodraft.plugin.sglang.check.warm_up import warm_up
+from echodraft.plugin.sglang.config.drafter_choice import compiles_kernels
 from echodraft.plugin.sglang.ranks import model_ranks
 from echodraft.plugin.sglang.worker.base import DraftingWorker
 from echodraft.policy.shape import Shape

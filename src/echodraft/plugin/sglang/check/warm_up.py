@@ -27,11 +27,6 @@ _SHORT = 2  # tokens of a prompt
 _SAMPLED_SIZES = 1, 3, 16  # no kernel of the sampler has the batch size among its constants
 
 
-def compiles_kernels(device: str) -> bool:
-    """On a CPU, SGLang's kernels were compiled when it was built."""
-    return device != "cpu"
-
-
 def warm_up(driver: Driver, scheduler: Scheduler, server: Server, trees: bool) -> int:
     """Returns the number of steps."""
     allocator, limits, steps = scheduler.token_to_kv_pool_allocator, driver.limits, 0

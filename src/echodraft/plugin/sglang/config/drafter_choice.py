@@ -43,6 +43,11 @@ def asks_for_trees(config: ResolvingConfig) -> bool:
     return config.speculative_ngram_max_bfs_breadth not in (1, _DEFAULT_BREADTH)
 
 
+def compiles_kernels(device: str) -> bool:
+    """On a CPU, SGLang's kernels are built beforehand, and Triton's can only be interpreted."""
+    return device != "cpu"
+
+
 def check_triton(device: str) -> None:
     """Raises `StartupError` unless the kernels can run on this kind of device."""
     if find_spec("triton") is None:
@@ -99,11 +104,9 @@ def confirm_choice(
     from echodraft.plugin.self_check.drafters import compare_drafters
     from echodraft.plugin.sglang.ranks import model_ranks
 
-    device = model_runner.req_to_token_pool.req_to_token.device
-    # On a CPU the kernels are only interpreted, which takes long and says nothing of a compiler.
-    if choice.backend != "triton" or not flags.self_check or device.type == "cpu":
+    if choice.backend != "triton" or not (flags.self_check and compiles_kernels(model_runner.device)):
         return choice
-    ranks = model_ranks()
+    ranks, device = model_ranks(), model_runner.req_to_token_pool.req_to_token.device
     fault = next(filter(None, ranks.gather(compare_drafters(config, device, joint))), None)
     if fault is None:
         return choice
