@@ -121,16 +121,17 @@ def _state_of_the_last_row(at_width=None):
     return fault
 
 
-def _state_not_committed(at_width=None):
-    def fault(hit):
-        from sglang.srt.speculative import spec_utils
+def _state_lost_at_width_1(hit):
+    from sglang.srt.speculative import spec_utils
 
-        def commit(original, *arguments):
-            (hit if at_width in (None, arguments[-1]) else lambda: original(*arguments))()
+    def commit(original, target, batch, lens, index, width):
+        original(target, batch, lens, index, width)
+        if width == 1:
+            hit()
+            for state in batch.req_to_token_pool.mamba_pool.mamba_cache.conv:
+                state.zero_()
 
-        _around(spec_utils, "commit_mamba_states_after_verify", commit)
-
-    return fault
+    _around(spec_utils, "commit_mamba_states_after_verify", commit)
 
 
 def _on_the_second_rank(backend):
@@ -151,6 +152,5 @@ FAULTS = {
     "KV move": _kv_not_moved,
     "state after a rejection": _state_of_the_last_row(),
     "state after a rejection at width 2": _state_of_the_last_row(2),
-    "no state": _state_not_committed(),
-    "no state at width 1": _state_not_committed(1),
+    "no state at width 1": _state_lost_at_width_1,
 }

@@ -42,7 +42,9 @@ def shared_server(tmp_path_factory):
         *("--speculative-ngram-external-corpus-max-tokens", 2000),
     )
     features = "overlap", "graphs", "recorder", "remembered_products"
-    with SGLang(*NGRAM, *SHARED, *arguments, env=STEADY | CHECKED, features=features, spawn=True) as server:
+    with SGLang(
+        *NGRAM, *SHARED, *arguments, env=STEADY | CHECKED, features=features, spawn=True
+    ) as server:
         yield server
 
 

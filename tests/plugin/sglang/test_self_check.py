@@ -1,6 +1,7 @@
 """The self-check on SGLang's real scheduler: what it catches, what it lets pass, what it leaves."""
 
 import functools
+import pickle
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ from tests.plugin.sglang.checking import (
     decode_plainly,
     traffic,
 )
-from tests.plugin.sglang.drafting import COMPILED
+from tests.plugin.sglang.drafting import COMPILED, MEASURED
 from tests.rigs import sglang_faults
 from tests.rigs.models import save_tiny_model
 from tests.rigs.sglang_scheduler import UNCHECKED, Engine, forked
@@ -79,7 +80,7 @@ DROPS = {
     "stale keys": ("stale keys", "attention", GRAPHS, NOTHING),
     "one width": ("width 7", "attention", GRAPHS, Shapes((2, 3, 17), trees=True)),
     "the widest": ("width 17", "attention", RAGGED, Shapes((3, 7), trees=True)),
-    "under graphs": ("graphs", "attention", GRAPHS, NOTHING),
+    "under graphs": ("graphs", "attention", GRAPHS | {"env": MEASURED}, NOTHING),
     "past the graphs": ("eager", "attention", FEW_GRAPHS, NOTHING),
     "ragged": ("ragged", "attention", RAGGED, Shapes((3, 7, 17), trees=True)),
     "ragged, on the device": ("ragged", "attention", ON_DEVICE, Shapes((17,))),
@@ -124,7 +125,6 @@ COMPACT = RAGGED | {"env": {"SGLANG_RAGGED_VERIFY_MODE": "compact"}}
 REFUSALS = {
     "fixed": ("every verify step", "attention", FIXED, "no narrower step (ECHODRAFT_TRIM=0)"),
     "state": ("state after a rejection", "short-conv", RECURRENT, "no plain decode step"),
-    "no state": ("no state", "short-conv", RECURRENT, "no plain decode step"),
     "no draft": ("no state at width 1", "short-conv", RECURRENT, "no plain decode step"),
     "compact": ("ragged", "attention", COMPACT, "compact asks for ragged steps"),
 }
@@ -216,8 +216,7 @@ def test_a_sound_server_with_a_head_passes(head, kind, fields):
 
 
 def what_is_left(model_path, **fields):
-    """All that a request or an operator could notice, before any request and after a sampled one."""
-    import numpy as np
+    """All that a request or an operator could notice, and what a sampled request then gets."""
     import torch
 
     engine = Engine(model_path, **NGRAM, random_seed=1, **fields)
@@ -230,7 +229,7 @@ def what_is_left(model_path, **fields):
         "steps": (scheduler.forward_ct, scheduler.processed_tokens_counter),
         "metrics": vars(worker.step_metrics).copy(),
         "planned": worker.source.loop.planner._steps,
-        "memory": [np.asarray(each).tobytes() for each in worker.source.backend.export_memory()],
+        "memory": pickle.dumps(worker.source.backend.export_memory()),
         "generator": torch.get_rng_state().tolist(),
     }
     sampled = engine.request(PROMPTS[0], 24, {"temperature": 2.0, "frequency_penalty": 0.1})
@@ -260,7 +259,9 @@ def start_with_a_wrong_triton_drafter(model_path):
     from echodraft.plugin.sglang.worker import base
 
     with (
-        mock.patch("echodraft.plugin.self_check.drafters.compare_drafters", return_value="x differs"),
+        mock.patch(
+            "echodraft.plugin.self_check.drafters.compare_drafters", return_value="x differs"
+        ),
         mock.patch("echodraft.plugin.sglang.check.start._check"),
         mock.patch.object(drafter_choice, "compiles_kernels", return_value=True),
         mock.patch.object(
@@ -276,7 +277,10 @@ def start_with_a_wrong_triton_drafter(model_path):
 @pytest.mark.parametrize(
     ("env", "messages"),
     [
-        ({}, ("found that x differs", "the host drafter (the Triton drafter failed the self-check)")),
+        (
+            {},
+            ("found that x differs", "the host drafter (the Triton drafter failed the self-check)"),
+        ),
         pytest.param(
             {"ECHODRAFT_BACKEND": "triton"}, ("triton cannot run here", "x differs"), marks=slow
         ),

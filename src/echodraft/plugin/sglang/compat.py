@@ -43,6 +43,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "sglang.srt.speculative.base_spec_worker.BaseSpecWorker": (
         "_additional_graph_memory_usage",
         "_additional_graph_time_usage",
+        "_draft_model_runners",
         "_wait_for_fused_hicache_load",
     ),
     "sglang.srt.speculative.ngram_worker": ("USE_FULL_MASK",),
@@ -56,6 +57,12 @@ NAMES: dict[str, tuple[str, ...]] = {
     "sglang.srt.speculative.external_corpus_manager.ExternalCorpusManager": (
         "_pending_load",
         "_load_result",
+    ),
+    # The self-check.
+    "sglang.srt.managers.scheduler.Scheduler": (
+        "_on_step_forward_recorded",
+        "_on_step_launch",
+        "run_batch",
     ),
     # Metrics and the front end.
     "sglang.srt.managers.scheduler_components.batch_result_processor": ("_record_spec_verify",),

@@ -6,7 +6,6 @@ import os
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 from sglang.srt.runtime_context import get_parallel, get_spec
 
-
 _in_the_self_check = False
 
 

@@ -15,9 +15,12 @@ from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.runtime_context import get_schedule
 from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from echodraft.plugin.self_check.driver import Prefill, Sampling
 from echodraft.plugin.sglang.check.swaps import swapped
@@ -35,7 +38,8 @@ _PARAMETERS: dict[Sampling, dict[str, Any]] = {
 @contextmanager
 def unobserved(scheduler: Scheduler) -> Iterator[None]:
     """Within this, no step is counted, timed, profiled or used to balance experts."""
-    runners = scheduler.tp_worker.model_runner, *scheduler.draft_worker._draft_model_runners()
+    worker = cast(BaseSpecWorker, scheduler.draft_worker)
+    runners = worker.target_worker.model_runner, *worker._draft_model_runners()
     # Each step is waited for, so no pool need hold freed pages back for one.
     bookkeeping = {
         "_on_step_launch": ScheduleBatch.add_inflight_step,
@@ -60,7 +64,8 @@ class Batches:
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._runner = scheduler, scheduler.tp_worker.model_runner
+        self._cache = cast(BasePrefixCache, scheduler.tree_cache)
         self._device = torch.get_device_module(scheduler.device)
         self._batch: ScheduleBatch | None = None
         self._unsettled: tuple[list[Req], list[list[int]], bool] | None = None
@@ -68,18 +73,18 @@ class Batches:
 
     def prefill(self, prefills: Sequence[Prefill]) -> list[list[int]]:
         """Add these requests to the running ones. Returns the token that each committed."""
-        scheduler, reqs = self._scheduler, list(map(self._request, prefills))
+        runner, reqs = self._runner, list(map(self._request, prefills))
         batch = ScheduleBatch.init_new(
             reqs,
-            scheduler.req_to_token_pool,
-            scheduler.token_to_kv_pool_allocator,
-            scheduler.tree_cache,
-            scheduler.model_config,
-            scheduler.spec_algorithm,
+            runner.req_to_token_pool,
+            runner.token_to_kv_pool_allocator,
+            self._cache,
+            runner.model_config,
+            cast(SpeculativeAlgorithm, self._scheduler.spec_algorithm),
         )
         batch.prepare_for_extend()
-        scheduler.sampling_params_pool.admit(reqs)
-        if scheduler.tp_worker.model_runner.prefill_aware_swa:
+        runner.sampling_params_pool.admit(reqs)
+        if runner.prefill_aware_swa:
             for req in reqs:
                 req.kv.shield_window_prefill(len(req.origin_input_ids))
         committed = self._run(batch)
@@ -99,12 +104,12 @@ class Batches:
     def finish(self) -> None:
         self._settle()
         for req in self._batch.reqs if self._batch else ():
-            self._scheduler.sampling_params_pool.release(req)
-            release_kv_cache(req, self._scheduler.tree_cache, checkpoint=False)
+            self._runner.sampling_params_pool.release(req)
+            release_kv_cache(req, self._cache, checkpoint=False)
         self._batch, self.running = None, []
 
     def _request(self, prefill: Prefill) -> Req:
-        config, cache = self._scheduler.model_config, self._scheduler.tree_cache
+        config, cache = self._runner.model_config, self._cache
         settings = _PARAMETERS[prefill.sampling]
         params = SamplingParams(max_new_tokens=config.context_len, ignore_eos=True, **settings)
         params.normalize(self._scheduler.tokenizer)

@@ -27,7 +27,6 @@ from echodraft.plugin.sglang.check import reference, room
 from echodraft.plugin.sglang.check.batches import Batches
 from echodraft.plugin.sglang.check.script import Script, ScriptedSource
 from echodraft.plugin.sglang.check.swaps import swapped
-from echodraft.plugin.sglang.config.facts import facts_of_runner
 from echodraft.plugin.sglang.graphs.runners import is_ragged
 from echodraft.plugin.sglang.ranks import model_ranks
 from echodraft.policy.planner import Plan
@@ -40,19 +39,20 @@ if TYPE_CHECKING:
 class SchedulerDriver:
     """A `Driver`. The worker must have `source` in the place of its own.
 
-    Where the server has no decode steps, `PLAIN` is a true decode step only until the requests
-    have verified once. After that it is the server's own step with no draft, which is so checked
-    beside every other kind.
+    `PLAIN` is the server's own step with no draft. With `borrows_decode` it is a true decode step
+    instead, until the requests have verified once. So the server's own is checked after every kind.
     """
 
     def __init__(
-        self, scheduler: Scheduler, worker: "DraftingWorker", source: ScriptedSource
+        self,
+        scheduler: Scheduler,
+        worker: "DraftingWorker",
+        source: ScriptedSource,
+        borrows_decode: bool,
     ) -> None:
         self._worker, self._source, self._runner = worker, source, worker.target_runner
         self._batches, self._limits = Batches(scheduler), room.limits_of(scheduler, worker)
-        facts = facts_of_runner(self._runner, worker.flags)
-        self._borrows_decode = not worker.decodes and reference.decodes_eagerly(facts)
-        self._has_verified = False
+        self._borrows_decode, self._has_verified = borrows_decode, False
 
     @property
     def limits(self) -> Limits:
@@ -101,7 +101,9 @@ class SchedulerDriver:
     def _script(self, kind: Kind, decodes: list[Decode]) -> Script:
         # Padding must be rejected, so it is a token that no row chooses.
         chosen = {target for each in decodes for target in each.targets}
-        pad = next(token for token in reversed(range(self._limits.vocab_size)) if token not in chosen)
+        pad = next(
+            token for token in reversed(range(self._limits.vocab_size)) if token not in chosen
+        )
         shape = len(decodes), self._worker.server.widths[-1] - 1
         tokens, parents = np.full(shape, pad, np.int32), np.zeros(shape, np.int32)
         lengths = np.array([len(each.tokens) - 1 for each in decodes], np.int32)

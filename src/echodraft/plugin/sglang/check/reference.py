@@ -55,7 +55,9 @@ def decode_step(
 ) -> GenerationBatchResult:
     """In the place of the worker's own. A draft head sits the step out."""
     runner, relayed, has_head = worker.target_runner, batch.spec_info, worker.source.head_steps > 0
-    last = head_input(batch).bonus_tokens.long() if has_head else last_accepted(relayed_input(batch))
+    last = (
+        head_input(batch).bonus_tokens.long() if has_head else last_accepted(relayed_input(batch))
+    )
     lengths = host_lengths(runner.req_to_token_pool)
     lengths.require(batch)
     # These are the prefill's, and would have the step keep a state for the prefix cache.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.allocation_sizing import get_max_decode_ahead
+from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_disagg, get_exec, get_schedule
 
 from echodraft.plugin.self_check.driver import Form, Kind, Limits
@@ -15,19 +16,21 @@ if TYPE_CHECKING:
     from echodraft.plugin.sglang.worker.base import DraftingWorker
 
 
-def slots_ahead(scheduler: Scheduler) -> int:
+def slots_ahead(runner: ModelRunner) -> int:
     """The most KV slots that a running request holds past its committed tokens."""
-    return get_max_decode_ahead(scheduler.token_to_kv_pool_allocator.page_size)
+    return get_max_decode_ahead(runner.token_to_kv_pool_allocator.page_size)
 
 
 def limits_of(scheduler: Scheduler, worker: "DraftingWorker") -> Limits:
     server, runner, config = worker.server, worker.target_runner, scheduler.model_config
-    widest, allocator = server.widths[-1], scheduler.token_to_kv_pool_allocator
+    widest, allocator = server.widths[-1], runner.token_to_kv_pool_allocator
     rows = server.max_rows or server.max_batch_size * widest
-    free, ahead = allocator.available_size(), slots_ahead(scheduler)
+    free, ahead = allocator.available_size(), slots_ahead(runner)
     # A batch of this size can take every width, and replays a graph at each.
     largest_graphs = (sizes[-1] for sizes in server.uniform_graphs.values())
-    requests = max(min(server.max_batch_size, rows // widest, free // ahead // 2, *largest_graphs), 1)
+    requests = max(
+        min(server.max_batch_size, rows // widest, free // ahead // 2, *largest_graphs), 1
+    )
     chunk = get_schedule().chunked_prefill_size or 0
     step_tokens = min(scheduler.max_prefill_tokens, *[chunk] * (chunk > 0))
     if get_disagg().disaggregation_mode == "decode":  # it has no memory for larger passes

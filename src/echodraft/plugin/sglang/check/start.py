@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -10,14 +11,16 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.runtime_context import get_disagg
 from sglang.srt.utils.common import set_random_seed
 
-from echodraft.plugin.hooks import hook
+from echodraft.plugin.hooks import StartupError, hook
 from echodraft.plugin.self_check import check
-from echodraft.plugin.self_check.verdict import Shapes
+from echodraft.plugin.self_check.verdict import WAY_OUT, Shapes
 from echodraft.plugin.sglang.check.batches import unobserved
 from echodraft.plugin.sglang.check.driver import SchedulerDriver
+from echodraft.plugin.sglang.check.reference import decodes_eagerly
 from echodraft.plugin.sglang.check.script import ScriptedSource
 from echodraft.plugin.sglang.check.warm_up import warm_up
 from echodraft.plugin.sglang.config.drafter_choice import compiles_kernels
+from echodraft.plugin.sglang.config.facts import facts_of_runner
 from echodraft.plugin.sglang.ranks import model_ranks
 from echodraft.plugin.sglang.worker.base import DraftingWorker
 from echodraft.policy.shape import Shape
@@ -58,19 +61,37 @@ def _check(scheduler: Scheduler, worker: DraftingWorker) -> None:
     server = worker.server
     widths = tuple(width for width in server.widths if width > 1)
     shapes = Shapes(widths, ragged=server.shape >= Shape.RAGGED, trees=worker.drafts_trees)
-    source = ScriptedSource(worker.source, worker.target_runner, server)
-    with worker.drafting_from(source):
-        verdict = check.run(SchedulerDriver(scheduler, worker, source), shapes)
+    facts = facts_of_runner(worker.target_runner, worker.flags)
+    with _driver(scheduler, worker, not worker.decodes and decodes_eagerly(facts)) as driver:
+        verdict = check.run(driver, shapes)
     worker.obey(verdict)
     _log(logging.WARNING if verdict.faults else logging.INFO, verdict.summary())
     if compiles_kernels(scheduler.device):
-        began, server = time.perf_counter(), worker.server
-        source = ScriptedSource(worker.source, worker.target_runner, server)
-        with worker.drafting_from(source):
-            driver = SchedulerDriver(scheduler, worker, source)
-            steps = warm_up(driver, scheduler, server, worker.drafts_trees)
-        seconds = time.perf_counter() - began
-        _log(logging.INFO, f"{steps} more steps warmed the kernels in {seconds:.1f} s")
+        _warm_up(scheduler, worker)
+
+
+def _warm_up(scheduler: Scheduler, worker: DraftingWorker) -> None:
+    began = time.perf_counter()
+    try:
+        with _driver(scheduler, worker, borrows_decode=False) as driver:
+            steps = warm_up(driver, worker.target_runner, worker.server, worker.drafts_trees)
+    except Exception as error:
+        raise StartupError(
+            f"echodraft: a step that warms the kernels failed with {type(error).__name__}: "
+            f"{error}. It would fail in service too. If memory ran out, lower "
+            f"--mem-fraction-static or --max-running-requests. {WAY_OUT}."
+        ) from error
+    seconds = time.perf_counter() - began
+    _log(logging.INFO, f"{steps} more steps warmed the kernels in {seconds:.1f} s")
+
+
+@contextmanager
+def _driver(
+    scheduler: Scheduler, worker: DraftingWorker, borrows_decode: bool
+) -> Iterator[SchedulerDriver]:
+    source = ScriptedSource(worker.source, worker.target_runner, worker.server)
+    with worker.drafting_from(source):
+        yield SchedulerDriver(scheduler, worker, source, borrows_decode)
 
 
 def _obstacle(scheduler: Scheduler) -> str | None:

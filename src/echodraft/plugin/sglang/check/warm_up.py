@@ -8,7 +8,7 @@ and for whether each other integer is 1 or a multiple of 16.
 from collections.abc import Iterator
 
 import torch
-from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.model_executor.model_runner import ModelRunner
 
 from echodraft.plugin.self_check.driver import (
     PLAIN,
@@ -27,12 +27,12 @@ _SHORT = 2  # tokens of a prompt
 _SAMPLED_SIZES = 1, 3, 16  # no kernel of the sampler has the batch size among its constants
 
 
-def warm_up(driver: Driver, scheduler: Scheduler, server: Server, trees: bool) -> int:
+def warm_up(driver: Driver, runner: ModelRunner, server: Server, trees: bool) -> int:
     """Returns the number of steps."""
-    allocator, limits, steps = scheduler.token_to_kv_pool_allocator, driver.limits, 0
+    allocator, limits, steps = runner.token_to_kv_pool_allocator, driver.limits, 0
     # One prompt fills its page, so that the first decode step allocates another.
     first = min(max(allocator.page_size, _SHORT), limits.step_tokens)
-    each = slots_ahead(scheduler) + _SHORT + len(server.widths) + 1
+    each = slots_ahead(runner) + _SHORT + len(server.widths) + 1
     largest = min(server.max_batch_size, (allocator.available_size() - first) // each)
     bounds = {(server.max_rows or 0) // width for width in server.widths}
     for size in sorted({*size_classes(largest), *bounds} & {*range(1, largest + 1)}):
@@ -42,7 +42,7 @@ def warm_up(driver: Driver, scheduler: Scheduler, server: Server, trees: bool) -
     if trees:  # the KV move's own kernel takes the step's rows in pieces of any size
         rows = server.max_rows or server.max_batch_size * server.widths[-1]
         for size in size_classes(rows):
-            padding = torch.zeros(size, dtype=torch.int64, device=scheduler.device)
+            padding = torch.zeros(size, dtype=torch.int64, device=runner.device)
             allocator.get_kvcache().move_kv_cache(padding, padding.clone())
     return steps
 

@@ -104,9 +104,11 @@ def confirm_choice(
     from echodraft.plugin.self_check.drafters import compare_drafters
     from echodraft.plugin.sglang.ranks import model_ranks
 
-    if choice.backend != "triton" or not (flags.self_check and compiles_kernels(model_runner.device)):
+    if choice.backend != "triton" or not (
+        flags.self_check and compiles_kernels(model_runner.device)
+    ):
         return choice
-    ranks, device = model_ranks(), model_runner.req_to_token_pool.req_to_token.device
+    ranks, device = model_ranks(), model_runner.device
     fault = next(filter(None, ranks.gather(compare_drafters(config, device, joint))), None)
     if fault is None:
         return choice

@@ -132,7 +132,10 @@ class DraftingWorker(BaseSpecWorker):
     def _needed_widths(self) -> Iterator[tuple[int, str]]:
         """Those over 1 that the server cannot do without, each with why."""
         if (narrowest := self.server.widths[0]) > 1:
-            yield narrowest, f"it has no narrower step ({self.allowed.because or 'no memory for one'})"
+            yield (
+                narrowest,
+                f"it has no narrower step ({self.allowed.because or 'no memory for one'})",
+            )
 
     def _narrow(self) -> None:
         if self.verdict is None:
