@@ -50,7 +50,7 @@ def check_and_serve(model_path, fault=None, prepare=None, serves=True, **fields)
 
 
 def assert_passed(checked):
-    assert checked.refusal is None
-    assert checked.verdict.faults == ()
+    assert checked.refusal is None, checked.refusal
+    assert checked.verdict.faults == (), checked.verdict.faults
     assert 0 < checked.verdict.steps <= 300
     assert any("the self-check passed" in line for line in checked.log)

@@ -1,7 +1,10 @@
 """The self-check on GPU attention backends, on several ranks and in other kinds of server."""
 
+from unittest import mock
+
 import pytest
 
+from tests.plugin.sglang import test_state_backends as states
 from tests.plugin.sglang.checking import FLAGS, assert_passed, check_and_serve
 from tests.plugin.sglang.prompts import SHARED
 from tests.plugin.sglang.test_attention_backends import FEATURES, model_and_output  # noqa: F401
@@ -69,6 +72,32 @@ def let_triton_verify_with_its_longer_window():
 def test_a_window_that_is_one_key_longer_in_verify_steps_is_found(model_and_output, undo):
     checked = check_on(model_and_output("window")[0], "torch_native", "triton", undo)
     assert checked.verdict.shapes.widths == ()
+
+
+def check_a_state_backend(model, tuples=False, **fields):
+    """The rig skips these models' prefills, so it cannot show their rounding."""
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    from echodraft.plugin.self_check import check
+    from echodraft.plugin.sglang.check import reference
+
+    if tuples:  # SGLang's default on a GPU
+        KVCacheConfigurator._linear_lossless_verify_enabled = lambda _: True
+    check._Judge._measure_rounding = lambda _: 1e-3
+    with mock.patch.object(reference, "decode_step", wraps=reference.decode_step) as decode:
+        verdict = states.start(model, speculative_num_draft_tokens=3, **fields).worker.verdict
+    return verdict.faults, decode.called
+
+
+@pytest.mark.parametrize(
+    ("cls", "fields"),
+    [*((cls, {}) for cls in states.CONFIGS), ("GDNAttnBackend", {"tuples": True})],
+    ids=str,
+)
+def test_a_recurrent_backend_verifies_as_it_decodes(tmp_path, cls, fields):
+    model, rig = states.save_config(tmp_path, cls), states.OPTIONS
+    options = {"env": rig["env"] | CHECKED, "features": (*rig["features"], "seeds")}
+    assert forked(check_a_state_backend, model, **options, **fields) == ((), True)
 
 
 def test_a_fault_on_one_rank_narrows_both(tiny_model):

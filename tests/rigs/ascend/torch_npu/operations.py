@@ -59,9 +59,9 @@ def swiglu(x):
 
 
 def _rotate(x, cos, sin, head_size):
-    heads = x.reshape(len(x), -1, 2, head_size // 2)
+    heads, cos, sin = x.reshape(len(x), -1, 2, head_size // 2).float(), cos.float(), sin.float()
     turned = torch.complex(heads[:, :, 0], heads[:, :, 1]) * torch.complex(cos, sin)[:, None]
-    return torch.stack([turned.real, turned.imag], dim=2).reshape(x.shape)
+    return torch.stack([turned.real, turned.imag], dim=2).reshape(x.shape).to(x.dtype)
 
 
 @operation

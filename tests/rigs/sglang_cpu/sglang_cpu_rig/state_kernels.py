@@ -1,4 +1,4 @@
-"""Let SGLang's recurrent backends verify with their Triton kernels, interpreted.
+"""Let SGLang's recurrent backends verify and decode with their Triton kernels, interpreted.
 
 The real models need many more GPU kernels, so the model here is one recurrent layer of the kind
 that the configuration names. Its prefill is skipped: every request starts from a zero state.
@@ -8,6 +8,7 @@ import contextlib
 import importlib
 
 import torch
+from sglang.kernels.ops.attention.fla import fused_recurrent
 from sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent import (
     fused_sigmoid_gating_delta_rule_update,
 )
@@ -23,6 +24,7 @@ from sglang_cpu_rig import recurrent, unpinned  # noqa: F401 (they mend the inte
 
 HEADS, HEAD_SIZE, HIDDEN_SIZE, CONV_SIZE = 1, 32, 32, 4
 _SIZE = HEADS * HEAD_SIZE
+_PACKED_GDN = fused_recurrent.fused_recurrent_gated_delta_rule_packed_decode
 
 
 def _bind(module, **names):
@@ -35,6 +37,8 @@ for family in "gdn", "kda":
     _bind(
         f"linear.kernels.{family}_triton",
         fused_sigmoid_gating_delta_rule_update=fused_sigmoid_gating_delta_rule_update,
+        fused_recurrent_gated_delta_rule_packed_decode=_PACKED_GDN,
+        fused_recurrent_kda_packed_decode=fused_recurrent.fused_recurrent_kda_packed_decode,
         is_cpu=lambda: False,
     )
 _bind("mamba.mamba", causal_conv1d_update_triton=causal_conv1d_update)
@@ -112,7 +116,7 @@ class OneLayer(torch.nn.Module):
 
     def forward(self, input_ids, _positions, forward_batch, **_):
         hidden = self.embedding[input_ids]
-        if forward_batch.forward_mode.is_target_verify():
+        if forward_batch.forward_mode.is_target_verify() or forward_batch.forward_mode.is_decode():
             hidden = self.mix(hidden, forward_batch).reshape(hidden.shape)
         else:
             hidden = hidden[forward_batch.extend_seq_lens.cumsum(0) - 1]
