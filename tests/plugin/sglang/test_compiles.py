@@ -64,10 +64,10 @@ def leave_the_drafters_kernels_unrun():
 def compiles_in_service(model_path, warms=True, **fields):
     """Triton's and numba's. Until the warm-up, the engine is told that it is on an accelerator."""
     from echodraft.plugin.sglang.check import start
-    from tests.rigs import vllm_compiles
+    from tests.rigs.vllm_cpu.vllm_cpu_rig.compiles import recorded
 
     leave_the_drafters_kernels_unrun()
-    with vllm_compiles.recorded() as compiles:
+    with recorded() as compiles:
         with mock.patch.object(start, "compiles_kernels", return_value=warms):
             engine = Engine(model_path, **fields)
         at_start, signatures = len(compiles), numba_signatures()
@@ -96,6 +96,7 @@ CASES = {
     "on the device": (ON_DEVICE, MANY),
     "the drafter's kernels": (ON_DEVICE | {"features": (*GRAPHS["features"], *FLASH)}, MANY),
     "pages": (GRAPHS, MANY | {"page_size": 16}),
+    "our sampler": (RAGGED | {"features": (*RAGGED["features"], "draw_kernel")}, {}),
     "SGLang's sampler": (GRAPHS | SAMPLES, {}),
 }
 

@@ -11,7 +11,7 @@ from tests.plugin.sglang.test_attention_backends import FEATURES, model_and_outp
 from tests.rigs.models import save_lora_adapter
 from tests.rigs.sglang import NGRAM, SGLang
 from tests.rigs.sglang_gpus import lay_out_masks_as_on_a_gpu
-from tests.rigs.sglang_scheduler import CHECKED, forked
+from tests.rigs.sglang_scheduler import CHECKED, Engine, forked
 from tests.rigs.tiny_language import prompt_ids
 
 # ruff: noqa: F811 (the imported fixture is an argument too)
@@ -121,19 +121,40 @@ def test_smollm2_passes_in_bfloat16_with_a_lora_adapter(tmp_path):
         assert server.generate("One, two,", 4, lora_path="blank")["output_ids"]
 
 
-@pytest.mark.parametrize(
-    ("role", "message"), [("decode", "the self-check passed"), ("prefill", "has no self-check")]
-)
-def test_of_a_disaggregated_pair_the_decode_server_is_checked(tiny_model, role, message):
-    arguments = "--disaggregation-mode", role, "--disaggregation-transfer-backend", "fake"
-    if role == "decode":
-        arguments += "--disaggregation-decode-retraction-backup", "cpu_tensor"
+def test_a_disaggregated_decode_server_prefills_the_checks_requests_itself(tiny_model):
+    arguments = (
+        *("--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"),
+        *("--disaggregation-decode-retraction-backup", "cpu_tensor"),
+    )
     options = {"model": tiny_model, "env": CHECKED, "features": ("no_prefill_server", "overlap")}
     with SGLang(*NGRAM, *SHARED, *arguments, **options) as server:
-        assert message in server.log
-        if role == "decode":
-            answer = server.generate([1, 2, 3], 8, {"ignore_eos": True}, bootstrap_room=1)
-            assert len(answer["output_ids"]) == 8
+        assert "the self-check passed" in server.log
+        answer = server.generate([1, 2, 3], 8, {"ignore_eos": True}, bootstrap_room=1)
+        assert len(answer["output_ids"]) == 8
+
+
+def reasons_to_skip(model):
+    """No such server starts on the rig, so a loaded one is given each trait."""
+    from sglang.srt.runtime_context import get_disagg
+
+    from echodraft.plugin.sglang.check import start
+
+    engine = Engine(model, speculative_algorithm="NGRAM")
+    for trait in (
+        get_disagg().override(disaggregation_mode="prefill"),
+        mock.patch.object(engine.scheduler.model_config, "is_encoder_decoder", True),
+        mock.patch.object(engine.scheduler, "enable_hisparse", True),
+    ):
+        with trait:
+            start._check(engine.scheduler, engine.worker)
+    return engine.worker.verdict, engine.log[-3:]
+
+
+def test_a_server_that_is_not_checked_says_why(tiny_model):
+    verdict, lines = forked(reasons_to_skip, tiny_model, features=("attention",))
+    assert verdict is None
+    for reason, line in zip(("prefill server", "encoder", "HiSparse"), lines, strict=True):
+        assert reason in line
 
 
 def test_no_metric_counts_the_check(tiny_model):

@@ -91,12 +91,20 @@ class SchedulerDriver:
             return
         self._has_verified = True
         script = self._source.script = self._script(kind, decodes)
-        with worker.runners.use(script.plan.step):
-            graphs = self._runner.decode_cuda_graph_runner
         with ExitStack() as stack:
-            if kind.eager and graphs is not None:  # as for a batch that is too large for them
+            for graphs in self._graph_runners(script.plan.step) if kind.eager else ():
+                # As for a batch that is too large for them.
                 stack.enter_context(swapped(graphs, can_run_graph=lambda _batch: False))
             yield
+
+    def _graph_runners(self, step: Step) -> set[object]:
+        """The step's own, and the one that it may take instead if no draft branches."""
+        runners, found = self._worker.runners, set[object]()
+        with runners.use(step):
+            found.add(self._runner.decode_cuda_graph_runner)
+            with runners.for_chains(step.width or 1):
+                found.add(self._runner.decode_cuda_graph_runner)
+        return found - {None}
 
     def _script(self, kind: Kind, decodes: list[Decode]) -> Script:
         # Padding must be rejected, so it is a token that no row chooses.

@@ -32,7 +32,7 @@ def warm_up(driver: Driver, runner: ModelRunner, server: Server, trees: bool) ->
     allocator, limits, steps = runner.token_to_kv_pool_allocator, driver.limits, 0
     # One prompt fills its page, so that the first decode step allocates another.
     first = min(max(allocator.page_size, _SHORT), limits.step_tokens)
-    each = slots_ahead(runner) + _SHORT + len(server.widths) + 1
+    each = slots_ahead(runner) + _SHORT + 2 * len(server.widths)
     largest = min(server.max_batch_size, (allocator.available_size() - first) // each)
     bounds = {(server.max_rows or 0) // width for width in server.widths}
     for size in sorted({*size_classes(largest), *bounds} & {*range(1, largest + 1)}):
@@ -58,7 +58,9 @@ def _kinds(server: Server, size: int, trees: bool) -> Iterator[Kind]:
     narrowest, *wider = server.widths
     rows = server.max_rows or size * server.widths[-1]
     for width in narrowest, *(width for width in wider if size * width <= rows):
-        yield Kind(Form.TREE if trees and width > 2 else Form.UNIFORM, width)
+        yield Kind(Form.UNIFORM, width)
+        if trees and width > 2:
+            yield Kind(Form.TREE, width)
     if server.shape >= Shape.RAGGED and size < rows:
         yield Kind(Form.RAGGED, 2)
 
