@@ -32,9 +32,9 @@ def verify_with_the_layers_own_window():
 @pytest.mark.parametrize(
     ("undo", "kind", "fields"),
     [
-        (send_lengths_under_one_name, SINKS, GRAPHS),
+        pytest.param(send_lengths_under_one_name, SINKS, GRAPHS, marks=slow),
         pytest.param(send_lengths_under_one_name, WINDOW, GRAPHS, marks=slow),
-        pytest.param(verify_with_the_layers_own_window, SINKS, {}, marks=slow),
+        (verify_with_the_layers_own_window, SINKS, {}),
         pytest.param(verify_with_the_layers_own_window, SINKS, GRAPHS, marks=slow),
         pytest.param(verify_with_the_layers_own_window, WINDOW, GRAPHS, marks=slow),
     ],

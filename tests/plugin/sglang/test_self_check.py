@@ -23,11 +23,11 @@ from tests.rigs.sglang_scheduler import UNCHECKED, Engine, forked
 
 slow = pytest.mark.slow
 RIG = "attention", "seeds"
-# As on an accelerator. The largest batch has no graph, so it runs eagerly.
+# As on an accelerator.
 GRAPHS = {"features": ("overlap", "graphs"), "disable_overlap_schedule": False}
 GRAPHS["cuda_graph_bs_decode"] = [1, 2, 4]
 RAGGED = GRAPHS | {"features": ("overlap", "graphs", "ragged")}
-FEW_GRAPHS = GRAPHS | {"cuda_graph_bs_decode": [1, 2]}
+FEW_GRAPHS = GRAPHS | {"cuda_graph_bs_decode": [1, 2]}  # so larger batches run eagerly
 ON_DEVICE = GRAPHS | {
     "features": ("overlap", "graphs", "fast_interpreter", *COMPILED),
     "env": {"ECHODRAFT_BACKEND": "triton"},
@@ -96,7 +96,7 @@ DROPS = {
 }
 
 
-@pytest.mark.parametrize("case", cases(DROPS, ["stale keys", "ragged, on the device", "KV move"]))
+@pytest.mark.parametrize("case", cases(DROPS, ["stale keys"]))
 def test_a_wrong_shape_is_dropped_and_never_runs_again(model, expected, case):
     fault, kind, server, left = DROPS[case]
     checked = run(check_and_serve, model(kind), fault, **server)
@@ -193,7 +193,8 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("case", cases(SOUND, ["experts in bfloat16"]))
+@slow
+@pytest.mark.parametrize("case", SOUND)
 def test_a_sound_server_passes(model, case):
     kind, server = SOUND[case]
     assert_passed(run(check_and_serve, model(kind), serves=False, **server))
