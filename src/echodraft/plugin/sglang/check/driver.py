@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +29,9 @@ from echodraft.plugin.sglang.check.script import Script, ScriptedSource
 from echodraft.plugin.sglang.check.swaps import swapped
 from echodraft.plugin.sglang.graphs.runners import is_ragged
 from echodraft.plugin.sglang.ranks import model_ranks
+from echodraft.plugin.sglang.worker.base import DraftingWorker
 from echodraft.policy.planner import Plan
 from echodraft.policy.shape import Graph, Step
-
-if TYPE_CHECKING:
-    from echodraft.plugin.sglang.worker.base import DraftingWorker
 
 
 class SchedulerDriver:
@@ -46,12 +44,12 @@ class SchedulerDriver:
     def __init__(
         self,
         scheduler: Scheduler,
-        worker: "DraftingWorker",
+        worker: DraftingWorker,
         source: ScriptedSource,
         borrows_decode: bool,
     ) -> None:
         self._worker, self._source, self._runner = worker, source, worker.target_runner
-        self._batches, self._limits = Batches(scheduler), room.limits_of(scheduler, worker)
+        self._batches, self._limits = Batches(scheduler), room.limits_of(scheduler, worker.server)
         self._borrows_decode, self._has_verified = borrows_decode, False
 
     @property

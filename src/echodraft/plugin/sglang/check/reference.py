@@ -7,7 +7,6 @@ narrowest verify step were the reference, a fault that all verify steps share wo
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
@@ -18,6 +17,7 @@ from echodraft.plugin.sglang.check.swaps import swapped
 from echodraft.plugin.sglang.config.backends import STATE
 from echodraft.plugin.sglang.config.capabilities import Facts, capabilities
 from echodraft.plugin.sglang.worker import steps
+from echodraft.plugin.sglang.worker.base import DraftingWorker
 from echodraft.plugin.sglang.worker.joint_chains import head_input
 from echodraft.plugin.sglang.worker.relay import (
     host_lengths,
@@ -26,9 +26,6 @@ from echodraft.plugin.sglang.worker.relay import (
     to_relay,
     tokens_of,
 )
-
-if TYPE_CHECKING:
-    from echodraft.plugin.sglang.worker.base import DraftingWorker
 
 
 def decodes_eagerly(facts: Facts) -> bool:
@@ -49,7 +46,7 @@ def decodes_eagerly(facts: Facts) -> bool:
 
 
 def decode_step(
-    worker: "DraftingWorker",
+    worker: DraftingWorker,
     batch: ScheduleBatch,
     on_publish: Callable[[torch.Tensor], None] | None,
 ) -> GenerationBatchResult:

@@ -1,7 +1,6 @@
 """What the check may ask of a server: how much room there is, and which steps it can meet."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.managers.scheduler import Scheduler
@@ -12,17 +11,14 @@ from sglang.srt.runtime_context import get_disagg, get_exec, get_schedule
 from echodraft.plugin.self_check.driver import Form, Kind, Limits
 from echodraft.policy.shape import Graph, Server, Shape
 
-if TYPE_CHECKING:
-    from echodraft.plugin.sglang.worker.base import DraftingWorker
-
 
 def slots_ahead(runner: ModelRunner) -> int:
     """The most KV slots that a running request holds past its committed tokens."""
     return get_max_decode_ahead(runner.token_to_kv_pool_allocator.page_size)
 
 
-def limits_of(scheduler: Scheduler, worker: "DraftingWorker") -> Limits:
-    server, runner, config = worker.server, worker.target_runner, scheduler.model_config
+def limits_of(scheduler: Scheduler, server: Server) -> Limits:
+    runner, config = scheduler.tp_worker.model_runner, scheduler.model_config
     widest, allocator = server.widths[-1], runner.token_to_kv_pool_allocator
     rows = server.max_rows or server.max_batch_size * widest
     free, ahead = allocator.available_size(), slots_ahead(runner)
