@@ -133,6 +133,7 @@ def test_drafting_pays_again_after_a_pause_of_a_billion_steps():
         device.planner._steps += 10**6
         device.run(1, FREE, 0.6)
     device.planner.set_limits(None, None)
+    assert device.planner._prices(8).rates(8).drafting_deviation < 0.11
     assert device.run(100, FREE, 0.6) > 0.95 * best_fixed(FREE, 0.6)
 
 

@@ -125,7 +125,7 @@ class Prices:
         While nearly every step holds a prefill, those steps run however soon the decodes end. A
         token then saves its attention and one row of such a step, but no share of a plain step.
         """
-        if decode_share >= _FEW_DECODES:
+        if decode_share >= _FEW_DECODES or self._prefills.costs.is_new:
             return 1.0
         a_row = choices.features.item(0, -1) / (batch_size + prefill_rows)
         a_share = self._catalogue.all_decodes(batch_size).features.item(0, -1) / batch_size
