@@ -12,13 +12,13 @@ from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.exceptions import VLLMValidationError
 
 from tests.rigs.server import engine_environment
-from tests.rigs.vllm import FORK, RIG_ENV
+from tests.rigs.vllm import FORK, RIG_ENV, UNCHECKED
 from tests.rigs.vllm_engine import EAGER
 from tests.rigs.vllm_traffic import LETTERS, edited
 
 PROMPT, TOKENS = b"Write letters:", 36
 SMALL = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 2}
-FLAGS = {"ECHODRAFT_TOKEN_COST": "0.05", "ECHODRAFT_MEMORY_MB": "1"}
+FLAGS = UNCHECKED | {"ECHODRAFT_TOKEN_COST": "0.05", "ECHODRAFT_MEMORY_MB": "1"}
 
 
 @contextlib.contextmanager

@@ -111,6 +111,7 @@ def assert_passed(text, steps):
         slowly("unwritten KV", "attention"),
         slowly("position", "attention"),
         slowly("full graphs", "attention"),
+        slowly("variable-length graphs", "attention"),  # which a batch of one width replays too
         slowly("no graph", "attention"),
         slowly("recurrent state", "mamba2"),
     ],
@@ -132,7 +133,6 @@ def test_with_no_right_shape_the_server_decodes_plainly(fault, kind, model_of, p
         slowly("width 4", {}, "2, 8"),
         slowly("ragged", {}, "2, 4, 8"),
         slowly("ragged", SYNC, "2, 4, 8", name="ragged-sync"),
-        slowly("variable-length graphs", {}, "2, 4, 8"),
     ],
 )
 def test_a_shape_that_fails_never_runs(fault, arguments, widths, tiny_model, plain_outputs, log):
