@@ -123,8 +123,9 @@ def test_with_no_right_shape_the_server_decodes_plainly(fault, kind, model_of, p
         assert traffic(engine) == expected
         assert not any(draft for step in engine.take_steps() for draft in step["drafts"])
         assert len(engine.start_up_steps()) <= MAX_STEPS
-    [warning] = [each.getMessage() for each in log.records if each.levelno == logging.WARNING]
-    assert "The server decodes with no drafts. ECHODRAFT_SELF_CHECK=0" in warning
+    [verdict] = [each for each in log.records if "self-check" in each.getMessage()]
+    assert verdict.levelno == logging.WARNING
+    assert "The server decodes with no drafts. ECHODRAFT_SELF_CHECK=0" in verdict.getMessage()
 
 
 @pytest.mark.parametrize(
