@@ -27,6 +27,7 @@ RIG = "attention", "seeds"
 GRAPHS = {"features": ("overlap", "graphs"), "disable_overlap_schedule": False}
 GRAPHS["cuda_graph_bs_decode"] = [1, 2, 4]
 RAGGED = GRAPHS | {"features": ("overlap", "graphs", "ragged")}
+CHEAP_ROWS = RAGGED | {"env": {"ECHODRAFT_TOKEN_COST": "0.01"}}  # so it drafts trees
 FEW_GRAPHS = GRAPHS | {"cuda_graph_bs_decode": [1, 2]}  # so larger batches run eagerly
 ON_DEVICE = GRAPHS | {
     "features": ("overlap", "graphs", "fast_interpreter", *COMPILED),
@@ -86,7 +87,7 @@ DROPS = {
     "ragged, on the device": ("ragged", "attention", ON_DEVICE, Shapes((17,))),
     "every step, on the device": ("every verify step", "attention", ON_DEVICE, NOTHING),
     "tree mask": ("tree mask", "attention", GRAPHS, Shapes((2, 3, 7, 17))),
-    "KV move": ("KV move", "attention", RAGGED, Shapes((3, 7, 17), ragged=True)),
+    "KV move": ("KV move", "attention", CHEAP_ROWS, Shapes((3, 7, 17), ragged=True)),
     "a state at one width": (
         "state after a rejection at width 2",
         "short-conv",
