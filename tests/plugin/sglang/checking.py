@@ -42,6 +42,7 @@ def check_and_serve(model_path, fault=None, prepare=None, serves=True, **fields)
     return SimpleNamespace(
         refusal=None,
         verdict=engine.worker.verdict,
+        server=engine.worker.server,
         outputs=traffic(engine) if serves else None,
         hits=sglang_faults.HITS.total(),
         start_line=engine.start_line,

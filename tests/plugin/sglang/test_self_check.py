@@ -105,6 +105,8 @@ def test_a_wrong_shape_is_dropped_and_never_runs_again(model, expected, case):
     assert checked.verdict.steps <= 300
     assert checked.outputs == expected(kind)
     assert checked.hits == 0
+    # A batch that has no graph of its own width would replay one of these.
+    assert bool(checked.server.ragged_graphs) == left.ragged
     assert any("the self-check found that" in line for line in checked.log)
     assert ("trees on" in checked.start_line) == left.trees
     assert ("a length for each request" in checked.start_line) == left.ragged
