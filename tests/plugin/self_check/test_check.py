@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -135,6 +136,22 @@ def test_every_kind_accepts_a_draft_across_the_first_boundary(boundary):
         if each.position < boundary < each.position + len(answer.tokens)
     }
     assert crossed == {*shapes.kinds()}
+
+
+@pytest.mark.parametrize("requests", [4, 5, 64])
+@pytest.mark.parametrize("widest", [2, 4, 9, 17])
+def test_a_request_that_has_just_accepted_a_draft_has_none_beside_a_full_width_prompt(
+    widest, requests
+):
+    shapes = Shapes((widest,), ragged=True, beside_prefill=True)
+    run(engine := PaperEngine(requests=requests, boundaries=(64,)), shapes)
+    kinds = set()
+    for (_, before, _, answers), (kind, decodes, prefills, _) in pairwise(engine.log):
+        accepted = {e.request for e, a in zip(before, answers, strict=False) if len(a.tokens) > 1}
+        has_no_draft = any(len(e.tokens) == 1 and e.request in accepted for e in decodes)
+        if has_no_draft and any(len(each.prompt) == widest for each in prefills):
+            kinds.add(kind)
+    assert kinds == {kind for kind in shapes.kinds() if kind.beside_prefill}
 
 
 def test_a_fault_in_the_last_row_of_a_lone_request_is_found():

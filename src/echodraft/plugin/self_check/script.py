@@ -154,7 +154,12 @@ class Writer:
             width, running = self._width(kind), len(advanced)
             # The request that has advanced least gets the longest right draft.
             wanted = sorted(islice(cycle(ends), running), reverse=True)
-            ranks = np.argsort(np.argsort(advanced, kind="stable"))
+            order = advanced
+            if kind.beside_prefill and kind.form is Form.RAGGED and steps:
+                # An engine may take a request with no draft for one more prefill. That reads the
+                # wrong recurrent state only if the step before accepted a part of its draft.
+                wanted[-1], order = 0, [*(move.end for move in steps[-1].moves), 0]
+            ranks = np.argsort(np.argsort(order, kind="stable"))
             chosen = [min(wanted[rank], width - 1) for rank in ranks]
             # The plain step that ends the round must have logits to be compared with too.
             is_too_deep = steps and max(np.add(advanced, chosen)) + 2 > layout.depth
