@@ -83,7 +83,7 @@ class EchodraftScheduler(Scheduler):
         self._sent_info: Info | None = None
         self._info_due = 0.0
         # The Rust front end would count our entries in the statistics as LoRA adapters.
-        self._reports = not envs.VLLM_USE_RUST_FRONTEND
+        self._reports = self.collect_stats and not envs.VLLM_USE_RUST_FRONTEND
 
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
@@ -119,7 +119,7 @@ class EchodraftScheduler(Scheduler):
         if report is None:
             return super().update_from_output(scheduler_output, model_runner_output)
         self._info = report.info
-        decodes = decoding_requests(self.requests, model_runner_output)
+        decodes = decoding_requests(self.requests, model_runner_output) if self._reports else {}
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if report.next_width is not None:
             self._last_planned_width = report.next_width
