@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from echodraft import __version__
+import echodraft
 from echodraft.tools.cli import ab, demo, doctor, memory, replay, servers
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -18,7 +18,7 @@ app.add_typer(memory.app, name="memory")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(__version__)
+        typer.echo(echodraft.__version__)
         raise typer.Exit
 
 

@@ -6,10 +6,10 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import echodraft
 from echodraft.flags import settings
 from echodraft.plugin.releases import installed_version
 from echodraft.tools.ab.experiment import Runs
@@ -48,7 +48,7 @@ def describe_setup(
     libraries = {name: version for name in _LIBRARIES if (version := installed_version(name))}
     return {
         "format": REPORT_FORMAT,
-        "versions": {"echodraft": metadata.version("echodraft"), engine.name: engine.version}
+        "versions": {"echodraft": echodraft.__version__, engine.name: engine.version}
         | {"python": platform.python_version(), **libraries},
         "engine": engine.name,
         "device": {"type": engine.device, "name": _device_name(engine.device)},
