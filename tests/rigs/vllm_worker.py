@@ -20,8 +20,9 @@ from echodraft.plugin.vllm import wire
 from echodraft.plugin.vllm.config.backends import Support
 from echodraft.plugin.vllm.config.capabilities import describe_capacity
 from echodraft.plugin.vllm.config.facts import read_facts
-from echodraft.plugin.vllm.worker import backends, device_lengths, profiling, speculator, trimmer
+from echodraft.plugin.vllm.worker import backends, device_lengths, profiling, speculator
 from echodraft.plugin.vllm.worker.runner import EchodraftRunner
+from echodraft.plugin.vllm.worker.trimming import local
 from echodraft.policy.shape import Shape
 from tests.rigs.server import model_path
 
@@ -137,7 +138,7 @@ class Worker(EchodraftRunner, _NoModel):
         self, monkeypatch, config, shape=Shape.RAGGED, step_seconds=lambda rows: 1.0, serves=True
     ):
         monkeypatch.setattr(readback, "make_event", lambda device: Event(self))
-        for module in speculator, trimmer, profiling, device_lengths, adaptive_verification:
+        for module in speculator, local, profiling, device_lengths, adaptive_verification:
             monkeypatch.setattr(module, "get_tp_group", lambda: ONE_RANK)
         support = Support(min(shape, Shape.RAGGED), "as the test has it")
         loaded = backends.Loaded([support], True, config.uniform_decode_query_len)

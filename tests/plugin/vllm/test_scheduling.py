@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from echodraft.drafting.scopes import choose_scope
 from echodraft.plugin.vllm import wire
-from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
+from echodraft.plugin.vllm.worker.trimming.local import LocalTrimmer
 from tests.rigs import vllm_engine
 from tests.rigs.models import save_tiny_model
 from tests.rigs.tiny_language import prompt_ids

@@ -13,7 +13,7 @@ from echodraft.drafting.memory_file import MemoryFile, write_memory_file
 from echodraft.drafting.preload import Preload
 from echodraft.plugin.ranks import Ranks
 from echodraft.plugin.vllm.worker import speculator, startup
-from echodraft.plugin.vllm.worker.trimmer import PipelineTrimmer
+from echodraft.plugin.vllm.worker.trimming.pipeline import PipelineTrimmer
 from echodraft.policy.shape import Shape
 from tests.rigs.vllm_worker import SLOTS, Worker, make_config
 

@@ -30,7 +30,7 @@ from echodraft.plugin.vllm.worker.host_copies import HostCopies
 from echodraft.plugin.vllm.worker.speculator import EchodraftSpeculator
 from echodraft.plugin.vllm.worker.step import WorkerStep
 from echodraft.plugin.vllm.worker.trees.attention import TreeLayers
-from echodraft.plugin.vllm.worker.trimmer import Untrimmed
+from echodraft.plugin.vllm.worker.trimming.untrimmed import Untrimmed
 
 logger = logging.getLogger("vllm.echodraft")
 

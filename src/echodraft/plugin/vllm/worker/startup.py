@@ -32,7 +32,9 @@ from echodraft.plugin.vllm.wire import settings_of, spec_of
 from echodraft.plugin.vllm.worker import backends, grammar, graphs, sampling
 from echodraft.plugin.vllm.worker.speculator import EchodraftSpeculator, choose_backend
 from echodraft.plugin.vllm.worker.trees import set_up as trees
-from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer, PipelineTrimmer, Untrimmed
+from echodraft.plugin.vllm.worker.trimming.local import LocalTrimmer
+from echodraft.plugin.vllm.worker.trimming.pipeline import PipelineTrimmer
+from echodraft.plugin.vllm.worker.trimming.untrimmed import Untrimmed
 from echodraft.policy.shape import Server, Shape
 
 logger = logging.getLogger("vllm.echodraft")

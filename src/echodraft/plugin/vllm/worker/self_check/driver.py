@@ -29,7 +29,7 @@ from echodraft.plugin.self_check.swaps import swapped
 from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 from echodraft.plugin.vllm.worker.self_check.scheduler import MadeUpScheduler, request_id
 from echodraft.plugin.vllm.worker.self_check.script import ScriptedTrimmer, Steering
-from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
+from echodraft.plugin.vllm.worker.trimming.local import LocalTrimmer
 from echodraft.policy.shape import Shape
 
 _MOST_REQUESTS = 32

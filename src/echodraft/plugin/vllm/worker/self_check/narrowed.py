@@ -11,7 +11,7 @@ from echodraft.plugin.vllm.hooking import extend
 from echodraft.plugin.vllm.worker import graphs, startup
 from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 from echodraft.plugin.vllm.worker.step import WorkerStep, cut, scheduled_drafts
-from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
+from echodraft.plugin.vllm.worker.trimming.local import LocalTrimmer
 
 
 class NarrowedTrimmer(LocalTrimmer):

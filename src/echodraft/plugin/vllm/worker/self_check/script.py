@@ -17,7 +17,7 @@ from echodraft.plugin.vllm.worker.device_lengths import DeviceLengths
 from echodraft.plugin.vllm.worker.runner import EchodraftRunner
 from echodraft.plugin.vllm.worker.speculator import DraftOrders
 from echodraft.plugin.vllm.worker.step import WorkerStep, cut
-from echodraft.plugin.vllm.worker.trimmer import Untrimmed
+from echodraft.plugin.vllm.worker.trimming.untrimmed import Untrimmed
 
 
 class ScriptedTrimmer(Untrimmed):

@@ -14,7 +14,7 @@ from echodraft.plugin.vllm.worker.self_check.answers import fill_base
 from echodraft.plugin.vllm.worker.self_check.driver import WorkerDriver
 from echodraft.plugin.vllm.worker.self_check.narrowed import narrow
 from echodraft.plugin.vllm.worker.self_check.warm_up import warm_up
-from echodraft.plugin.vllm.worker.trimmer import LocalTrimmer
+from echodraft.plugin.vllm.worker.trimming.local import LocalTrimmer
 from echodraft.policy.shape import Shape
 
 logger = logging.getLogger("vllm.echodraft")

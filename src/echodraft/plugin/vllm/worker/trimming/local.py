@@ -1,20 +1,16 @@
-"""Choose how much of each draft a step verifies. No choice can change the output.
-
-A server has one of three trimmers: `Untrimmed`, `LocalTrimmer` or `PipelineTrimmer`. All
-tensor-parallel ranks make the same calls, and follow the plans of the first.
+"""Trim by the plans of the worker's own planner.
 
 A `LocalTrimmer` is either exact or lagged. An exact one waits for the drafts, so a GPU idles while
 the next step is prepared. A lagged one plans from a forecast. With device lengths only the total is
-a forecast. Without them, the lengths are a step late where a copy starts or ends. The width that a
-`PipelineTrimmer` plans reaches the other stages one or two of their steps later.
+a forecast. Without them, the lengths are a step late where a copy starts or ends.
 """
 
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +25,12 @@ from echodraft.plugin.live_flags import LiveValues
 from echodraft.plugin.ranks import Ranks
 from echodraft.plugin.readback import Readback
 from echodraft.plugin.vllm.config.facts import ranks_run_in_step
-from echodraft.plugin.vllm.config.sizing import widest_within, with_trees
-from echodraft.plugin.vllm.wire import settings_of
+from echodraft.plugin.vllm.config.sizing import widest_within
 from echodraft.plugin.vllm.worker.data_parallel import Vote, agree_on_width
 from echodraft.plugin.vllm.worker.device_lengths import DeviceLengths
 from echodraft.plugin.vllm.worker.host_copies import HostCopies
 from echodraft.plugin.vllm.worker.profiling import DummySteps
-from echodraft.plugin.vllm.worker.speculator import Drafted, DraftOrders, EchodraftSpeculator
+from echodraft.plugin.vllm.worker.speculator import Drafted, DraftOrders
 from echodraft.plugin.vllm.worker.step import (
     WorkerStep,
     cut,
@@ -43,101 +38,20 @@ from echodraft.plugin.vllm.worker.step import (
     reshape_dummy,
     scheduled_drafts,
 )
-from echodraft.policy.forecast import FINISHED, Indices
-from echodraft.policy.gauges import Account, Cause, Gauges
+from echodraft.plugin.vllm.worker.trimming.untrimmed import Untrimmed
+from echodraft.policy.forecast import FINISHED
+from echodraft.policy.gauges import Account, Gauges
 from echodraft.policy.loop import Orders, PlanLoop
-from echodraft.policy.planner import Planner, recycles_untimed
+from echodraft.policy.planner import Planner
 from echodraft.policy.profile import Dummy, Profile
 from echodraft.policy.shape import Server, Shape
 
 _STEPS_PER_GAUGES = 16  # from one report of the planner's estimates to the next
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     lengths: list[int] | int  # each request's, or else a total for the device to share out
     trees: bool = False
-
-
-class Untrimmed:
-    """Every draft is verified at the length that the scheduler gave it, unless vLLM trims.
-
-    Attributes:
-        mode: Words for the log.
-        widths: Those that a step of chains may have, if we set them.
-        tree_server: The steps that verify trees, if there are any.
-        device_lengths, tree_lengths: They share a total out among chains, and among trees.
-        max_draft: The longest draft, by the flags and the steps that start-up made.
-        limits: The flags, as they were asked for. They are `None` until the warm-up is over.
-    """
-
-    shape = Shape.FIXED
-    limits: LiveValues | None = None
-    widths: Sequence[int] = ()
-    tree_server: Server | None = None
-    device_lengths: DeviceLengths | None = None
-    tree_lengths: DeviceLengths | None = None
-
-    def __init__(self, runner: GPUModelRunner, mode: str) -> None:
-        self._runner, self.mode = runner, mode
-        self._settings = settings_of(runner.vllm_config)
-        self.max_draft = self._longest = runner.vllm_config.num_speculative_tokens
-
-    def start(self) -> None:
-        """Call it once the warm-up is over, on all ranks."""
-        flags = self._settings.flags
-        self.set_limits(LiveValues(flags.max_draft, flags.token_cost))
-
-    def set_limits(self, limits: LiveValues) -> None:
-        """Take the live flags. The buffers and graphs stay as start-up made them."""
-        self.limits, asked = limits, limits.max_draft
-        self.max_draft = self._room if asked is None else min(asked, self._room)
-
-    @property
-    def all_widths(self) -> Sequence[int]:
-        """Those that the scheduler may reserve."""
-        return with_trees(self.widths, self.tree_server)
-
-    @property
-    def _room(self) -> int:
-        """The longest draft of either form."""
-        return self.all_widths[-1] - 1 if self.tree_server else self._longest
-
-    def trim(self, scheduled: SchedulerOutput, planned_width: int | None) -> WorkerStep:
-        return WorkerStep(scheduled)
-
-    def trim_dummy(self, scheduled: SchedulerOutput) -> WorkerStep:
-        return WorkerStep(scheduled)
-
-    def orders(self, batch: InputBatch, reserved: int) -> DraftOrders:
-        """How to draft. `reserved` is the longest draft that the scheduler has room for."""
-        limit, steps = min(reserved, self.max_draft, self._longest), self._settings.head_steps
-        limit *= self._want_drafts(batch.idx_mapping_np)
-        return DraftOrders(limit, head_steps=steps, recycles=recycles_untimed(batch.num_reqs))
-
-    def launched(self, step: WorkerStep, batch: InputBatch, drafts: Drafted | None) -> None:
-        """The step has been queued on the device, and so has the drafting for the next."""
-
-    def forget(self, index: int) -> None:
-        """The request at this index has left."""
-
-    def gauges(self, step: WorkerStep) -> Gauges:
-        return Gauges()
-
-    def account(self, batch: InputBatch) -> Account:
-        """Call it once for each step."""
-        if self.limits is not None and self.limits.max_draft == 0:
-            return Account(Cause.PAUSE)
-        has_rows = batch.num_draft_tokens_per_req is not None
-        return Account(Cause.UNLIKELY_DRAFT if has_rows else Cause.NO_ROOM)
-
-    def _want_drafts(self, indices: Indices) -> bool:
-        speculator = self._runner.speculator
-        assert isinstance(speculator, EchodraftSpeculator)
-        return speculator.limits.want_drafts(indices)
-
-    def next_width(self, batch: InputBatch) -> int | None:
-        """The width that the scheduler is to pass on for the next step of these requests."""
-        return None
 
 
 class LocalTrimmer(Untrimmed):
@@ -206,7 +120,7 @@ class LocalTrimmer(Untrimmed):
             return WorkerStep(scheduled, spare_rows=spare)
         limits = scheduled_drafts(scheduled)
         prefill_rows = scheduled.total_num_scheduled_tokens - len(limits) - sum(limits.values())
-        plan, trees = _Choice([0] * len(limits))
+        plan, trees = Choice([0] * len(limits))
         if any(limits.values()):
             takes_trees = not scheduled.scheduled_new_reqs
             plan, trees = self._plan(limits, prefill_rows, planned_width, takes_trees)
@@ -273,27 +187,27 @@ class LocalTrimmer(Untrimmed):
 
     def _plan(
         self, limits: dict[str, int], prefill_rows: int, planned_width: int | None, trees: bool
-    ) -> _Choice:
+    ) -> Choice:
         among = max if self._short_drafts_stand_alone else statistics.median_high
         usual = among([length for length in limits.values() if length])
         return self._ranks.on_first(self._ask_planner, limits, prefill_rows, usual, trees)
 
     def _ask_planner(
         self, request_ids: Iterable[str], prefill_rows: int, max_draft: int, takes_trees: bool
-    ) -> _Choice:
+    ) -> Choice:
         assert self.loop is not None
         states = self._runner.req_states
         running = states.req_id_to_index  # a request that joins has no draft
         indices = np.array([running.get(request, FINISHED) for request in request_ids], np.intp)
         if not self._want_drafts(indices):
-            return _Choice([0] * len(indices))
+            return Choice([0] * len(indices))
         # The host's counts are those of the step before, which may have been the end of a prefill.
         contexts = np.maximum(states.num_computed_tokens_np, states.prefill_len.np)[indices]
         contexts[indices == FINISHED] = 0
         _, total, lengths, trees = self.loop.plan(
             indices, prefill_rows, max_draft, contexts=contexts, takes_trees=takes_trees
         )
-        return _Choice(int(total) if lengths is None else [*map(int, lengths)], trees)
+        return Choice(int(total) if lengths is None else [*map(int, lengths)], trees)
 
     def _one_width(self, plan: list[int], limits: dict[str, int], prefill_rows: int) -> int:
         among = max if self._short_drafts_stand_alone else min
@@ -376,41 +290,3 @@ class LocalTrimmer(Untrimmed):
             yield
         finally:
             self._timed = None
-
-
-class PipelineTrimmer(LocalTrimmer):
-    """Only the last stage holds the drafts. It plans one width as soon as it has launched a step,
-    and the scheduler tells every stage when those requests next run."""
-
-    @cached_property
-    def _accounts(self) -> dict[int, Account]:
-        """Of the step that was planned for each request. Other batches run in between."""
-        return {}
-
-    @override
-    def account(self, batch: InputBatch) -> Account:
-        planned = filter(None, map(self._accounts.get, batch.idx_mapping_np.tolist()))
-        return next(planned, Account())
-
-    @override
-    def forget(self, index: int) -> None:
-        super().forget(index)
-        self._accounts.pop(index, None)
-
-    @override
-    def next_width(self, batch: InputBatch) -> int | None:
-        if self.loop is None:
-            return None
-        plan, _ = self._ranks.on_first(self._ask_planner, batch.req_ids, 0, self._longest, False)
-        assert isinstance(plan, list)
-        self._accounts |= dict.fromkeys(batch.idx_mapping_np.tolist(), super().account(batch))
-        return 1 + sum(plan) // batch.num_reqs
-
-    @override
-    def _plan(
-        self, limits: dict[str, int], prefill_rows: int, planned_width: int | None, trees: bool
-    ) -> _Choice:
-        # The width was planned for fewer requests if some have joined since.
-        fitting = widest_within(self.widths, self._max_rows // len(limits))
-        width = min(planned_width or fitting, fitting, 1 + self.max_draft)
-        return _Choice([width - 1] * len(limits))
