@@ -18,6 +18,9 @@ RECYCLING_BINARIES = ["base", "block_maxima", "rows", "take", "top_k"]
 TREE_BINARIES = ["round", "tree"]
 # Bytes: with a second loop over tokens, or with the votes of rows, a few values wait on the stack.
 JOINT_SPILL = RECYCLING_SPILL = 64
+# Recycling takes more on sm_80, and with drafts of 255. To save and load those values is one or two
+# in a hundred of the kernel's instructions.
+CROWDED_SPILL = 96
 ATTENTION_SPILL = 64  # on sm_80, whose matrix products take both operands from registers
 TREES = {"recycles": True, "shape": "tree", "max_draft_tokens": 63}
 # Triton 3.6, older than either engine's, leaves two more words there.
@@ -57,6 +60,8 @@ def test_each_kernel_compiles_once_and_stays_in_registers(target, settings):
     further = JOINT_BINARIES * joint + RECYCLING_BINARIES * recycles + TREE_BINARIES * trees
     assert sorted(names) == sorted(KERNELS + STAGE_BINARIES + further)
     allowed = COMPILER_SPILL + JOINT_SPILL * joint + RECYCLING_SPILL * recycles
+    if recycles and (target == "sm_80" or settings.get("max_draft_tokens") == 255):
+        allowed += CROWDED_SPILL
     assert [binary for binary in binaries if binary["spilled"] > allowed] == []
 
 

@@ -333,17 +333,24 @@ class TritonBackend:
             num_warps=1,
         )
 
+    @property
+    def _row_warps(self) -> int:
+        """For a program that holds all of a request's verified rows in registers."""
+        return 4 if self._config.max_draft_tokens < 64 else 8
+
     def _launch_take(self, requests: int, *rows: torch.Tensor) -> None:
         take_kernel[(requests,)](self.state, self._history, *rows)
 
     def _launch_base(self, rows: int) -> None:
-        base_kernel[(m.BASE_VIEWS,)](self.state, self._snapshots, self._history, rows)
+        states = self.state, self._snapshots, self._history
+        base_kernel[(m.BASE_VIEWS,)](*states, rows, num_warps=self._row_warps)
 
     def _launch_draft(self, rows: int, splits: int, trees: bool) -> None:
         grid = rows, splits + 1, 2 if self.state.joint else 1
         scan_kernel[grid](self.state, self._snapshots, self._history, num_warps=8)
         if self.state.recycles:
-            rows_kernel[rows, s.NUM_VIEWS + 1](self.state, self._snapshots, self._history)
+            states = self.state, self._snapshots, self._history
+            rows_kernel[rows, s.NUM_VIEWS + 1](*states, num_warps=self._row_warps)
         if self._is_warming_up:
             self._launch_base(rows)
         match_kernel[(rows,)](self.state, self._history, splits)

@@ -141,8 +141,13 @@ def add_rows(table, offset, key, top, weight, max_weight, num_rows):
     Only rows of one set must take turns. So each wave adds the next row of every set.
     """
     row = tl.arange(0, key.shape[0])
-    is_before = (offset[None, :] == offset[:, None]) & (row[None, :] < row[:, None])
-    turn = tl.where(row < num_rows, tl.sum(is_before.to(tl.int32), 1), -1)
+    block: tl.constexpr = min(key.shape[0], s.PAIRS_AT_ONCE // key.shape[0])
+    turn = tl.zeros_like(row)
+    for first in range(0, key.shape[0], block):
+        other = first + tl.arange(0, block)
+        in_set = tl.gather(offset, other, 0)[:, None] == offset[None, :]
+        turn += tl.sum((in_set & (other[:, None] < row[None, :])).to(tl.int32), 0)
+    turn = tl.where(row < num_rows, turn, -1)
     wave, last = 0, tl.max(turn)
     while wave <= last:
         rows = (table + offset)[:, None], key[:, None], top, weight[:, None]

@@ -22,6 +22,8 @@ STAGE_BLOCK = 128  # the rows that one program fills
 NO_REQUEST = -1  # as REQ_INDEX
 NO_DRAFT = -1  # as MAX_TOKENS: the row's tokens are committed, and that is all
 
+PAIRS_AT_ONCE = 64 * 64  # of a draft's tokens that one tile compares: more would not fit registers
+
 # The fields of a request, as in `drafting/host/state.py`.
 SCOPE, PROMPT_LENGTH, INSERTED, HITS, SCAN_LENGTH, DRAFTED = range(6)
 COPY_SOURCE, COPY_TARGET, COPY_LENGTH = range(6, 9)

@@ -230,6 +230,33 @@ def round_kernel(state, growth, history, first_row, round_index):
         _grow_round(state, growth, history.tokens + req_index * history.stride, row, round_index)
 
 
+@triton.jit
+def _sort(ranking):
+    """Each token's index in the draft, and the probability of the token just ahead of it."""
+    size: tl.constexpr = ranking.shape[0]
+    block: tl.constexpr = min(size, s.PAIRS_AT_ONCE // size)
+    order, before = tl.zeros((size,), tl.int32), tl.full((size,), m.PROBABILITY_ONE, tl.int32)
+    for first in range(0, size, block):
+        others = tl.gather(ranking, first + tl.arange(0, block), 0)[:, None]
+        is_ahead = others > ranking[None, :]
+        order += tl.sum(is_ahead.to(tl.int32), 0)
+        before = tl.min(tl.where(is_ahead, tl.minimum(_probability(others), before), before), 0)
+    return order, before
+
+
+@triton.jit
+def _find_parents(node, origin, order):
+    """For each token, the index in the draft of the one whose `node` is its `origin`, or -1."""
+    size: tl.constexpr = node.shape[0]
+    block: tl.constexpr = min(size, s.PAIRS_AT_ONCE // size)
+    parent = tl.full((size,), -1, tl.int32)
+    for first in range(0, size, block):
+        other = first + tl.arange(0, block)
+        is_parent = tl.gather(node, other, 0)[:, None] == origin[None, :]
+        parent = tl.max(tl.where(is_parent, tl.gather(order, other, 0)[:, None], parent), 0)
+    return parent
+
+
 @triton.jit(do_not_specialize=["first_row", "last_round"])
 def tree_kernel(state, growth, drafts, first_row, last_round):
     """Grid [trees]: rank the last round's successors, and write the drafts, likeliest first."""
@@ -240,13 +267,10 @@ def tree_kernel(state, growth, drafts, first_row, last_round):
         ranked, _ = _rank_round(state, growth, tl.program_id(0), last_round, break_even(state, row))
         ranking = tl.where(place < limit, ranked, ranking)
     probability = _probability(ranking)
-    real, is_ahead = probability > 0, ranking[:, None] > ranking[None, :]
-    order = tl.sum(is_ahead.to(tl.int32), 0)
-    before = tl.min(tl.where(is_ahead, probability[:, None], m.PROBABILITY_ONE), 0)
-    node = (ranking & m.NODE_MASK).to(tl.int32)
-    node = tl.where(real & (node > 0), node, -1)
-    is_parent = node[:, None] == _field(ranking, m.NODE_BITS, m.NODE_MASK)[None, :]
-    parent = tl.max(tl.where(is_parent, order[:, None], -1), 0)
+    real, node = probability > 0, (ranking & m.NODE_MASK).to(tl.int32)
+    order, before = _sort(ranking)
+    origin = _field(ranking, m.NODE_BITS, m.NODE_MASK)
+    parent = _find_parents(tl.where(real & (node > 0), node, -1), origin, order)
     token = _field(ranking, m.TOKEN_SHIFT, m.TOKEN_MASK)
     confidence = tl.div_rn(probability.to(tl.float32), tl.maximum(before, 1).to(tl.float32))
 
