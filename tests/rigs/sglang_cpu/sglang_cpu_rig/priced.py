@@ -13,7 +13,7 @@ from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 A_STEP, A_ROW = map(float, os.environ.get("RIG_STEP_SECONDS", "0.005,0.0002").split(","))
 A_TOKEN = float(os.environ.get("RIG_CONTEXT_SECONDS", "0"))
-_TIMERS = "sglang.worker.profiling", "sglang.draft.top_k", "readback"
+_TIMERS = "sglang.worker.profiling", "top_k", "readback"
 clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
 
 

@@ -1,15 +1,13 @@
-"""A device on which each draft token takes longer than a whole plain step."""
-
-import time
+"""A device on which each draft token takes longer than a whole plain step, by `priced`'s clock."""
 
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
+from sglang_cpu_rig.priced import clock
 
-@plugin_hook("sglang.srt.model_executor.model_runner.ModelRunner._forward_raw", HookType.AROUND)
-def slow_down(original, model_runner, batch, *args, **kwargs):
-    began = time.perf_counter()
-    result = original(model_runner, batch, *args, **kwargs)
-    if batch.forward_mode.is_target_verify():
-        drafts_a_request = len(batch.input_ids) / batch.batch_size - 1
-        time.sleep(1.5 * (time.perf_counter() - began) * drafts_a_request)
-    return result
+_PLAIN_SECONDS = 0.2  # far more than `priced` charges
+
+
+@plugin_hook("sglang.srt.model_executor.model_runner.ModelRunner._forward_raw", HookType.BEFORE)
+def slow_down(model_runner, batch, *_, **__):
+    rows = len(batch.input_ids) / batch.batch_size if batch.forward_mode.is_target_verify() else 1
+    clock.now += _PLAIN_SECONDS * (1 + 1.5 * (rows - 1))
