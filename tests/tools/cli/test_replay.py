@@ -167,6 +167,21 @@ def test_echodraft_alone_drafts_from_a_prediction(run, fields):
     assert result["requests"]["with_prediction"] == 1
 
 
+@pytest.mark.parametrize(
+    ("fields", "most"),
+    [
+        ({"vllm_xargs": {"echodraft_max_draft": 0}}, 1),
+        ({"sampling_params": {"custom_params": {"echodraft_max_draft": 2}}}, 3),
+    ],
+)
+def test_echodraft_alone_keeps_to_a_requests_limit(run, fields, most):
+    copy = ids([*PREDICTED, 0], PREDICTED, **fields)
+    result = report(run([copy], "--json", *H100, "--concurrency", 1))
+    assert result["results"][0]["tokens_per_step"] == pytest.approx(most, rel=0.1)
+    assert result["serving"][0]["speedup"]["echodraft"] == pytest.approx(most, rel=0.15)
+    assert min(rows[0]["tokens_per_step"] for rows in result["stock"].values()) > 4
+
+
 def test_a_chats_prediction_is_for_its_last_answer(run):
     question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": WORDS}
     record = {"messages": [question, answer]}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from echodraft.plugin.prediction import CHAT_FIELD, parameter_in
+from echodraft.plugin.request_limit import limit_in
 from echodraft.tools.logs import apis
 from echodraft.tools.logs.apis.openai import ENGINE_EXTRAS
 from echodraft.tools.logs.chat import Chat
@@ -52,6 +53,11 @@ def prediction_in(body: dict[str, Any]) -> Any:
     # A data set's column of this name holds another model's answer, and is no such object.
     field = decoded(body.get(CHAT_FIELD))
     return field if isinstance(field, dict) else None
+
+
+def max_draft_in(body: dict[str, Any]) -> int:
+    """The request's own limit on its drafts."""
+    return min(limit_in(decoded(body.get(holder))) for holder in ENGINE_EXTRAS)
 
 
 def _completion(body: dict[str, Any], answer: Any) -> Completion:

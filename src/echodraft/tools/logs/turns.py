@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.drafting.config import MAX_DRAFT_TOKENS
 from echodraft.drafting.preload import Preload
 from echodraft.drafting.tokens import as_int32
 from echodraft.plugin.prediction import PredictionReader
 from echodraft.tokenizer import TokenizerSource
 from echodraft.tools.logs.chat import Chat, ChatFormat
 from echodraft.tools.logs.encoding import Ints, PromptEncoder, encode
-from echodraft.tools.logs.generated import Completion, Text, generated, prediction_in
+from echodraft.tools.logs.generated import Completion, Text, generated, max_draft_in, prediction_in
 from echodraft.tools.logs.history import History, answers_in
 from echodraft.tools.logs.reader import Exchange, Reader
 from echodraft.tools.logs.report import LogError
@@ -47,6 +48,7 @@ class Turn(NamedTuple):
     record: int | None = None  # its number in the log
     conversation: int = 0  # likewise
     prediction: Sequence[int] = ()
+    max_draft: int = MAX_DRAFT_TOKENS
 
     def follows(self, earlier: "Turn") -> bool:
         """Whether it continues that request's conversation, and so contains its answer."""
@@ -174,9 +176,10 @@ class Log:
                 conversation = conversations.of_completion(choices[0], scope)
             else:
                 conversation = conversations.of_chat(answers)
-            place, prediction = exchange.pair.place, prediction_in(exchange.body)
+            place, body = exchange.pair.place, exchange.body
+            asked = prediction_in(body), max_draft_in(body)
             is_continuation = conversation <= known
-            yield Record(place, number, conversation, is_continuation, scope, choices, prediction)
+            yield Record(place, number, conversation, is_continuation, scope, choices, *asked)
 
         yield from self.reader.read(convert, on_progress)
 
@@ -188,8 +191,8 @@ class Log:
             last = choice.request_count if isinstance(choice, Chat) else 1
             for index, (prompt, output) in enumerate(self._tokenise(choice, conversation), 1):
                 if output:
-                    own = prediction if index == last else ()
-                    turn = Turn(prompt, output, record.scope, record.number, conversation, own)
+                    own = (prediction if index == last else ()), record.max_draft
+                    turn = Turn(prompt, output, record.scope, record.number, conversation, *own)
                     self._take_in(turn)
                     yield turn
         has_repeats = any(isinstance(each, Chat) and each.repeats for each in record.choices)

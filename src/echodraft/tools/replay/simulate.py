@@ -118,7 +118,7 @@ class Simulation:
 
     A conversation's turns wait for each other. Otherwise a later prompt would hand an answer to
     the drafter before it was generated. Without `share`, a request with no salt is a scope of its
-    own. With `predictions`, the drafter is given each request's.
+    own. If the drafter `is_ours`, each request's prediction and limit on its drafts hold.
     """
 
     def __init__(
@@ -126,10 +126,10 @@ class Simulation:
         drafter: ScopedProvider,
         concurrency: int = 1,
         share: bool = True,
-        predictions: bool = False,
+        is_ours: bool = False,
     ) -> None:
         self._drafter, self._concurrency, self._share = drafter, concurrency, share
-        self._predictions = predictions
+        self._is_ours = is_ours
         self._running: dict[Hashable, _Running] = {}
         self._last_turns: OpenTurns[Hashable] = OpenTurns()  # running or waiting, by request id
         self._tally = Tally()
@@ -155,7 +155,11 @@ class Simulation:
         request_ids = list(self._running)
         for request_id, draft in zip(request_ids, self._drafter.propose(request_ids), strict=True):
             request = self._running[request_id]
-            output = request.turn.output
+            output, limit = request.turn.output, request.turn.max_draft
+            if self._is_ours and len(draft.tokens) > limit:
+                draft = Draft(
+                    draft.tokens[:limit], draft.parents[:limit], draft.probabilities[:limit]
+                )
             # The target produces the last token of a step itself, so the final one is no gain.
             end = min(request.done + len(draft.tokens), len(output) - 1)
             path = accepted_path(draft, output[request.done : end])
@@ -167,7 +171,7 @@ class Simulation:
         request_id = self._tally.requests
         self._tally.requests += 1
         record = request_id if turn.record is None else turn.record
-        prompt = with_prediction(turn.prompt, turn.prediction) if self._predictions else turn.prompt
+        prompt = with_prediction(turn.prompt, turn.prediction) if self._is_ours else turn.prompt
         self._drafter.start(request_id, prompt, scope_in_a_server(turn, record, self._share))
         self._last_turns.put(request_id, later_turns[-1] if later_turns else turn)
         self._running[request_id] = _Running(turn, later_turns)

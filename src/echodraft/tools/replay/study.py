@@ -81,7 +81,7 @@ def run_study(
     turns = iter(turns)
     first = [*islice(turns, 1)]
     ours = {
-        each: Simulation(Drafter(each, _preload=preload), concurrency, each.share, predictions=True)
+        each: Simulation(Drafter(each, _preload=preload), concurrency, each.share, is_ours=True)
         for each in {*by_cost.values(), *by_length.values(), sharing}
     }
     stock = {

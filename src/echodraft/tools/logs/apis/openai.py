@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from echodraft.plugin.prediction import KEY, parameter_in
+from echodraft.plugin import prediction, request_limit
 from echodraft.tools.logs.messages import openai_form
 from echodraft.tools.logs.reprs import holds_messages
 from echodraft.tools.logs.values import (
@@ -119,8 +119,9 @@ def _sglang_parameters(sampling: dict[str, Any]) -> dict[str, Any]:
     }
     fields = {k: v for k, v in present(renamed(sampling, **names)).items() if k in PARAMETERS}
     # The other custom parameters in a server's log may be the server's own.
-    prediction = parameter_in(sampling.get("custom_params"))
-    return fields | ({} if prediction is None else {"custom_params": {KEY: prediction}})
+    custom, keys = sampling.get("custom_params"), (prediction.KEY, request_limit.KEY)
+    ours = present({key: custom.get(key) for key in keys}) if isinstance(custom, dict) else {}
+    return fields | ({"custom_params": ours} if ours else {})
 
 
 def from_stream(chunks: list[dict[str, Any]]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class Record(NamedTuple):
     scope: str
     choices: list[Chat | Completion]
     prediction: Any  # as it was logged
+    max_draft: int
 
 
 class Size(NamedTuple):

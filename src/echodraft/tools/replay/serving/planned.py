@@ -104,7 +104,8 @@ class Planned:
         size, limit = len(requests), self._max_draft(len(requests))
         if any(request.done == 1 for request in requests):
             self._loop.welcome()
-        cost, _, trees = self._loop.orders(indices)
+        is_wanted = any(request.turn.max_draft for request in requests)
+        cost, _, trees = self._loop.orders(indices, is_wanted)
         one_width, longest = False, self._length if trees else self._longest_chain
         if not self._has_tree_steps:  # as on SGLang
             trees, longest = draft_form(self.planner, size, self._has_trees, bool(self._logits))
@@ -167,11 +168,11 @@ class Planned:
         for request in requests:
             self._extend(request)
         drafts = self._backend.propose([each.index for each in requests], cost, longest)
-        drafts = drafts.padded(self._length)
+        limits = [min(each.turn.max_draft, limit) for each in requests]
         if requests[0].ends_by_length and self._cuts_drafts:
             left = (len(each.turn.output) - each.done - 1 for each in requests)
-            return drafts.truncated([min(count, limit) for count in left])
-        return drafts.truncated([limit] * len(requests))
+            limits = [*map(min, limits, left)]
+        return drafts.padded(self._length).truncated(limits)
 
     def _extend(self, request: Request) -> None:
         known, self._known[request.index] = self._known[request.index], request.done
