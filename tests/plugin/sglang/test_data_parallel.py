@@ -244,5 +244,6 @@ def test_a_disaggregated_decode_server_drafts_beside_an_idle_rank(plain_server, 
         ours, line = request(server, sampling={"ignore_eos": True}), start_line(server)
     assert ours["output_ids"] == expected["output_ids"]
     assert ours["meta_info"]["spec_num_correct_drafts"] > 10
-    assert ("fixed verify width 12 (with SGLANG_SCHEDULER_SKIP" in line) != exchanges
+    # The default of 12 is lowered to a width that divides the 128 rows that DeepEP takes.
+    assert ("fixed verify width 8 (with SGLANG_SCHEDULER_SKIP" in line) != exchanges
     assert ("can be slower" in line) != exchanges
