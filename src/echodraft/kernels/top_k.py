@@ -32,7 +32,7 @@ def _largest(values, indices):
     """The TOP_K largest values and their indices, largest first. Ties go to the lower index."""
     keys = _ordered(values.to(tl.int32, bitcast=True)).to(tl.int64) << 32 | 0x7FFFFFFF - indices
     rank = tl.arange(0, m.TOP_K)
-    found = tl.zeros((m.TOP_K,), tl.int64)
+    found = tl.zeros(rank.shape, tl.int64)
     for each in tl.static_range(tl.constexpr(m.TOP_K)):
         best = tl.max(keys)
         found, keys = tl.where(rank == each, best, found), tl.where(keys == best, _NONE, keys)
