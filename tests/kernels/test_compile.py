@@ -23,8 +23,8 @@ JOINT_SPILL = RECYCLING_SPILL = 64
 CROWDED_SPILL = 96
 ATTENTION_SPILL = 64  # on sm_80, whose matrix products take both operands from registers
 TREES = {"recycles": True, "shape": "tree", "max_draft_tokens": 63}
-# Triton 3.6, older than either engine's, leaves two more words there.
-COMPILER_SPILL = 8 if triton.__version__.startswith("3.6.") else 0
+# Tritons that are older than either engine's leave a few more words there.
+COMPILER_SPILL = {"3.6": 8, "3.7": 16}.get(triton.__version__.rpartition(".")[0], 0)
 # Each vendor and each variant of the kernels once. The test of barriers compiles the plain one.
 QUICK = [
     ("sm_90", {"joint": True, "max_draft_tokens": 16}),
