@@ -58,7 +58,7 @@ def test_tensor_parallel_ranks_draft_and_trim_alike_at_a_measured_cost(tmp_path)
     with VLLM(model=model) as reference:
         outputs = babble(reference, PROMPTS)
     for arguments in ((*LAGGED, *GRAPHS), (*speculate(), SYNC)):
-        with VLLM(*arguments, *ranks, model=model) as server:
+        with VLLM(*arguments, *ranks, model=model, env=CLOCK) as server:
             watch = Watch(server)
             assert babble(server, PROMPTS) == outputs
             assert len(lengths(watch)) > 2
